@@ -1,0 +1,196 @@
+//! Local mode: the operator's control plane, planner and agent, with processes for pods and a file
+//! for etcd. It listens on loopback only.
+
+mod container;
+mod display;
+mod folder;
+mod pods;
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use shoal_control::{ControlPlane, FileStore};
+use shoal_core::env::{ControlAddress, Sharing};
+use shoal_crds::{Phase, TrainingJob, TrainingJobStatus};
+use shoal_plan::{Refusal, Seen};
+use shoal_transport::Key;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
+
+use self::container::Container;
+use self::display::Display;
+use self::folder::Folder;
+pub use self::folder::{ROOT, latest_runs};
+use self::pods::{Launcher, Pods};
+
+const TICK: Duration = Duration::from_millis(250);
+/// The most processes that a local job may ask for.
+const MOST_PROCESSES: u32 = 1024;
+
+pub struct Options {
+    pub root: PathBuf,
+    pub transport: Transport,
+    /// Show only the workers' own output, and a failure.
+    pub quiet: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Transport {
+    /// Shared memory
+    #[default]
+    Shm,
+    /// TCP over loopback, as between the pods of a cluster
+    Tcp,
+}
+
+pub struct Ending {
+    pub status: TrainingJobStatus,
+    pub code: ExitCode,
+}
+
+pub fn run(job: TrainingJob, options: &Options) -> anyhow::Result<Ending> {
+    let processes = job.spec.workers.replicas() * job.spec.workers.processes();
+    anyhow::ensure!(
+        processes <= MOST_PROCESSES,
+        "a local job may have {MOST_PROCESSES} processes, not {processes}"
+    );
+    shoal_agent::process::adopt_orphans()
+        .context("cannot become the reaper of the job's processes")?;
+    let ending = crate::runtime()?.block_on(supervise(job, options));
+    shoal_agent::process::end_descendants();
+    ending
+}
+
+async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<Ending> {
+    let [interrupt, terminate, hang_up, child] = [
+        SignalKind::interrupt(),
+        SignalKind::terminate(),
+        SignalKind::hangup(),
+        SignalKind::child(),
+    ]
+    .map(signal);
+    let (mut interrupt, mut terminate, mut hang_up, mut child) =
+        (interrupt?, terminate?, hang_up?, child?);
+    let folder = Folder::create(&options.root, &mut job)?;
+    let display = Display::new(options.quiet);
+    let container = Container::of(&job.spec.workers.template);
+    if !container.ignored.is_empty() {
+        display.say(&format!("ignoring what needs a cluster: {}", container.ignored.join(", ")));
+    }
+    let plane = ControlPlane::new(Key::generate(), Arc::new(FileStore(folder.path.clone())));
+    let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let launcher = Launcher {
+        control: ControlAddress {
+            address: listener.local_addr()?.to_string(),
+            public_key: plane.public_key().to_string(),
+        },
+        key: plane.job_key(&job.uid().unwrap_or_default()),
+        sharing: if options.transport == Transport::Shm { Sharing::Job } else { Sharing::Pod },
+        folder: folder.path.clone(),
+        sinks: display.sinks(),
+        container,
+    };
+    tokio::spawn(plane.clone().serve(listener));
+    let changed = Arc::new(Notify::new());
+    let mut run = Run {
+        pods: Pods::new(launcher),
+        refusal: None,
+        job,
+        plane,
+        folder,
+        display,
+        changed: changed.clone(),
+    };
+    let mut stopped_by = None;
+    while run.reconcile().await {
+        let stop = tokio::select! {
+            _ = interrupt.recv() => SignalKind::interrupt(),
+            _ = terminate.recv() => SignalKind::terminate(),
+            _ = hang_up.recv() => SignalKind::hangup(),
+            _ = child.recv() => continue,
+            _ = tokio::time::timeout(TICK, changed.notified()) => continue,
+        };
+        if stopped_by.replace(stop).is_some() {
+            break;
+        }
+        run.interrupt();
+    }
+    let status = run.job.status.unwrap_or_default();
+    run.display.finish(&status);
+    let code = match (status.phase, stopped_by) {
+        (Phase::Succeeded, _) => ExitCode::SUCCESS,
+        (_, Some(signal)) => ExitCode::from(128 + signal.as_raw_value() as u8),
+        _ => ExitCode::FAILURE,
+    };
+    Ok(Ending { status, code })
+}
+
+struct Run {
+    job: TrainingJob,
+    plane: Arc<ControlPlane>,
+    pods: Pods,
+    refusal: Option<Refusal>,
+    folder: Folder,
+    display: Display,
+    changed: Arc<Notify>,
+}
+
+impl Run {
+    /// Observes, plans and applies. False once the job has ended and its pods are gone.
+    async fn reconcile(&mut self) -> bool {
+        let pods = self.pods.observe().await;
+        let (uid, changed) = (self.job.uid().unwrap_or_default(), self.changed.clone());
+        let roster = shoal_plan::roster(&self.job, &pods);
+        let control = self.plane.attend(&uid, roster, move || changed.notify_one()).view();
+        let seen =
+            Seen { pods: &pods, control, refusal: self.refusal.take(), now: Timestamp::now() };
+        let plan = shoal_plan::plan(&self.job, &seen);
+        let view = seen.control.ok();
+        for name in &plan.delete {
+            self.pods
+                .delete(name, view.as_ref().is_some_and(|view| view.ledger.lost.contains(name)));
+        }
+        if let Err(error) = plan.create.iter().try_for_each(|pod| self.pods.create(&self.job, pod))
+        {
+            self.refusal = Some(Refusal { message: format!("{error:#}"), is_final: true });
+        }
+        self.display.show(&plan, view.as_ref());
+        if self.refusal.is_none() && !(plan.create.is_empty() && plan.delete.is_empty()) {
+            self.changed.notify_one();
+        }
+        self.set_status(plan.status);
+        !self.has_ended() || self.pods.any_running()
+    }
+
+    fn interrupt(&mut self) {
+        if !self.has_ended() {
+            self.display.say("stopping the workers; interrupt again to kill them");
+            let status = self.job.status.clone().unwrap_or_default();
+            self.set_status(shoal_plan::failed(status, "Interrupted", Timestamp::now()));
+        }
+    }
+
+    fn set_status(&mut self, status: TrainingJobStatus) {
+        if self.job.status.as_ref() == Some(&status) {
+            return;
+        }
+        self.job.status = Some(status);
+        if let Err(error) = self.folder.save(&self.job) {
+            self.display.say(&format!("cannot save the status: {error:#}"));
+        }
+        if self.has_ended() {
+            self.pods.delete_all();
+            self.changed.notify_one();
+        }
+    }
+
+    fn has_ended(&self) -> bool {
+        self.job.status.as_ref().is_some_and(|status| status.phase.is_final())
+    }
+}

@@ -1,0 +1,153 @@
+//! Pods as processes: each is an agent, and ends as a container would.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use k8s_openapi::jiff::Timestamp;
+use rustix::process::{Pid, Signal, kill_process};
+use shoal_agent::output::Tail;
+use shoal_agent::process;
+use shoal_control::Crash;
+use shoal_core::env::{self, ControlAddress, Sharing};
+use shoal_crds::TrainingJob;
+use shoal_plan::{NewPod, Pod, PodState, render};
+use shoal_transport::Key;
+
+use super::container::Container;
+use super::display::Sinks;
+use super::folder::BIN;
+
+/// How long an ended pod's last output is waited for.
+const LAST_OUTPUT: Duration = Duration::from_secs(1);
+
+pub struct Launcher {
+    pub control: ControlAddress,
+    pub key: Key,
+    pub sharing: Sharing,
+    pub folder: PathBuf,
+    pub container: Container,
+    pub sinks: Sinks,
+}
+
+pub struct Pods {
+    launcher: Launcher,
+    agents: Vec<Agent>,
+}
+
+struct Agent {
+    pod: Pod,
+    /// Until it is collected.
+    pid: Option<Pid>,
+    tail: Tail,
+    kill_at: Option<Instant>,
+}
+
+impl Pods {
+    pub fn new(launcher: Launcher) -> Self {
+        Self { launcher, agents: Vec::new() }
+    }
+
+    pub fn create(&mut self, job: &TrainingJob, new: &NewPod) -> anyhow::Result<()> {
+        let Launcher { control, key, sharing, folder, container, sinks } = &self.launcher;
+        let settings =
+            render::pod_settings(job, new, control, *sharing, &folder.to_string_lossy()).to_env();
+        let mut env: HashMap<_, _> =
+            settings.into_iter().map(|(name, value)| (name.into(), value)).collect();
+        env.insert(env::POD_IP.into(), "127.0.0.1".into());
+        let program = container.expand(&mut env);
+        let path = env
+            .get("PATH")
+            .map(Into::into)
+            .or_else(|| std::env::var_os("PATH"))
+            .unwrap_or_default();
+        let path = std::env::join_paths(
+            [folder.join(BIN)].into_iter().chain(std::env::split_paths(&path)),
+        )?;
+
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .args(["agent", "--"])
+            .args(program)
+            .envs(env)
+            .env("PATH", path)
+            .env(env::KEY, key.expose());
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let child = process::tie_to_this_thread(&mut command, shoal_agent::POWER_CUT).spawn();
+        let mut child = child.context("cannot start an agent")?;
+        let (stdout, stderr) =
+            child.stdout.take().zip(child.stderr.take()).expect("both are piped");
+        let tail = Tail::default();
+        tail.forward(stdout, sinks.for_pod(new.index, std::io::stdout()))?;
+        tail.forward(stderr, sinks.for_pod(new.index, std::io::stderr()))?;
+        let pod = Pod {
+            state: PodState::Running,
+            ..Pod::new(new.name.clone(), new.index, Timestamp::now())
+        };
+        self.agents.push(Agent { pod, pid: Some(Pid::from_child(&child)), tail, kill_at: None });
+        Ok(())
+    }
+
+    /// A pod that is `lost` has stopped answering, so it gets no grace.
+    pub fn delete(&mut self, name: &str, lost: bool) {
+        let grace = if lost { Duration::ZERO } else { self.launcher.container.grace };
+        self.agents
+            .iter_mut()
+            .filter(|agent| agent.pod.name == name)
+            .for_each(|agent| agent.delete(grace));
+    }
+
+    pub fn delete_all(&mut self) {
+        self.agents.iter_mut().for_each(|agent| agent.delete(self.launcher.container.grace));
+    }
+
+    pub fn any_running(&self) -> bool {
+        self.agents.iter().any(|agent| agent.pid.is_some())
+    }
+
+    pub async fn observe(&mut self) -> Vec<Pod> {
+        let overdue = |agent: &&Agent| agent.kill_at.is_some_and(|time| time <= Instant::now());
+        self.agents.iter().filter(overdue).for_each(|agent| agent.signal(Signal::KILL));
+        while let Some((pid, status)) = process::reap() {
+            let Some(at) = self.agents.iter().position(|agent| agent.pid == Some(pid)) else {
+                continue;
+            };
+            self.agents[at].pid = None;
+            if !status.success() {
+                // As in a container, nothing outlives the first process.
+                process::kill_descendants(
+                    &self.agents.iter().filter_map(|agent| agent.pid).collect::<Vec<_>>(),
+                );
+            }
+            let Agent { pod, tail, .. } = &mut self.agents[at];
+            tail.drain(LAST_OUTPUT).await;
+            pod.state = match status.success() {
+                true => PodState::Ended(None),
+                false => PodState::Crashed(Crash {
+                    reason: process::describe(status),
+                    log: tail.lines(),
+                }),
+            };
+        }
+        self.agents.retain(|agent| agent.pid.is_some() || !agent.pod.deleting);
+        self.agents.iter().map(|agent| agent.pod.clone()).collect()
+    }
+}
+
+impl Agent {
+    fn delete(&mut self, grace: Duration) {
+        if !std::mem::replace(&mut self.pod.deleting, true) {
+            self.kill_at = Some(Instant::now() + grace);
+            self.signal(Signal::TERM);
+            self.signal(Signal::CONT);
+        }
+    }
+
+    fn signal(&self, signal: Signal) {
+        if let Some(pid) = self.pid {
+            let _ = kill_process(pid, signal);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Jobs from a file or from flags, checked the same way.
+
+use std::path::Path;
+
+use anyhow::{Context, bail};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+use shoal_crds::TrainingJob;
+use shoal_crds::manifest::{self, Manifest};
+
+pub fn read(file: &Path) -> anyhow::Result<Manifest> {
+    let text = match file.to_str() {
+        Some("-") => std::io::read_to_string(std::io::stdin()),
+        _ => std::fs::read_to_string(file),
+    };
+    let text = text.with_context(|| format!("cannot read {}", file.display()))?;
+    let manifest = manifest::parse(&text).with_context(|| file.display().to_string())?;
+    if let Some(mistake) = manifest.jobs.iter().find_map(shoal_plan::template_mistake) {
+        bail!("{}: {mistake}", file.display());
+    }
+    Ok(manifest)
+}
+
+pub fn validate(file: &Path) -> anyhow::Result<()> {
+    let Manifest { jobs, others, unknown } = read(file)?;
+    if !unknown.is_empty() {
+        let fields: Vec<_> =
+            unknown.iter().map(|field| format!("{field}: unknown field")).collect();
+        bail!(
+            "{}: {}\nA cluster fails the job over such a field, unless it is newer than this shoal and knows it",
+            file.display(),
+            fields.join("\n")
+        );
+    }
+    jobs.iter().for_each(|job| println!("TrainingJob {} is valid", job.name_any()));
+    others.iter().for_each(|kind| println!("A {kind} was not checked"));
+    Ok(())
+}
+
+/// `spec` lacks only the pod template.
+pub fn for_command(name: &str, mut spec: Value, command: &[String]) -> anyhow::Result<TrainingJob> {
+    // A template's words are expanded, and these have been through a shell already.
+    let command: Vec<_> = command.iter().map(|word| word.replace('$', "$$")).collect();
+    spec["workers"]["template"] =
+        json!({"spec": {"containers": [{"name": "main", "command": command}]}});
+    let job = json!({
+        "apiVersion": "shoal.dev/v1alpha1",
+        "kind": "TrainingJob",
+        "metadata": {"name": name},
+        "spec": spec,
+    });
+    Ok(manifest::job(job, &mut Vec::new())?)
+}

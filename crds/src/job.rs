@@ -1,0 +1,142 @@
+// Clippy takes the columns of `kubectl get` for repeats of one attribute.
+#![allow(clippy::duplicated_attributes)]
+
+use kube::core::Rule;
+use kube::{CustomResource, KubeSchema};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{PodTemplate, TrainingJobStatus};
+
+/// A program that runs in several pods and keeps going while they die, join and leave.
+#[derive(Clone, CustomResource, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
+#[kube(
+    group = "shoal.dev",
+    version = "v1alpha1",
+    kind = "TrainingJob",
+    namespaced,
+    cel,
+    shortname = "tj",
+    category = "shoal",
+    doc = "A program that runs in several pods and keeps going while they die, join and leave.",
+    status = "TrainingJobStatus",
+    scale(
+        spec_replicas_path = ".spec.workers.replicas",
+        status_replicas_path = ".status.replicas",
+        label_selector_path = ".status.selector"
+    ),
+    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
+    printcolumn(name = "Ready", type_ = "integer", json_path = ".status.readyWorkers"),
+    printcolumn(name = "Replicas", type_ = "integer", json_path = ".spec.workers.replicas"),
+    printcolumn(name = "Step", type_ = "integer", json_path = ".status.step"),
+    printcolumn(name = "Restarts", type_ = "integer", json_path = ".status.restarts"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Message", type_ = "string", json_path = ".status.message")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct TrainingJobSpec {
+    pub workers: Workers,
+    #[serde(default = "all_defaults::<FailurePolicy>")]
+    pub failure_policy: FailurePolicy,
+    #[serde(default = "all_defaults::<Network>")]
+    pub network: Network,
+}
+
+/// The pods that run the program.
+#[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[x_kube(validation = Rule::new("!has(self.minReplicas) || self.minReplicas <= self.replicas")
+    .message("must not be greater than replicas")
+    .field_path(".minReplicas"))]
+#[x_kube(validation = Rule::new("has(self.processesPerPod) == has(oldSelf.processesPerPod)")
+    .message(FIXED)
+    .field_path(".processesPerPod"))]
+pub struct Workers {
+    /// The number of pods. `kubectl scale` changes it, even while the job runs.
+    #[serde(default = "number::<1>")]
+    #[x_kube(validation = between(1, MAX_REPLICAS))]
+    pub replicas: i32,
+    /// The fewest pods that an elastic program goes on with. Below it, survivors wait and keep
+    /// their state. If absent, it follows replicas.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = between(1, MAX_REPLICAS))]
+    pub min_replicas: Option<i32>,
+    /// Copies of the program in each pod. If absent, 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = between(1, MAX_PROCESSES), validation = fixed())]
+    pub processes_per_pod: Option<i32>,
+    pub template: PodTemplate,
+}
+
+/// When a worker counts as dead, and when the job gives up.
+#[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FailurePolicy {
+    /// Program failures to put up with since the last final step. Simultaneous deaths count once.
+    /// Evictions, deleted pods and lost nodes are free.
+    #[x_kube(validation = between(0, i32::MAX))]
+    #[serde(default = "number::<3>")]
+    pub max_restarts: i32,
+    /// How long a pod or an elastic worker may stay silent before it is replaced.
+    #[x_kube(validation = between(1, 3600), validation = fixed())]
+    #[serde(default = "number::<5>")]
+    pub heartbeat_timeout_seconds: i32,
+    /// How long an elastic worker that has made a step may go without calling Shoal before it is
+    /// restarted.
+    #[x_kube(validation = between(1, i32::MAX), validation = fixed())]
+    #[serde(default = "number::<1800>")]
+    pub hang_timeout_seconds: i32,
+}
+
+/// Shoal's connections between pods.
+#[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
+pub struct Network {
+    /// Whether collectives are encrypted. Connections are authenticated either way.
+    #[x_kube(validation = fixed())]
+    #[serde(default = "yes")]
+    pub encryption: bool,
+}
+
+// The schema's rules keep these numbers positive.
+impl Workers {
+    pub fn replicas(&self) -> u32 {
+        self.replicas.unsigned_abs()
+    }
+
+    pub fn min_replicas(&self) -> u32 {
+        self.min_replicas.unwrap_or(self.replicas).unsigned_abs()
+    }
+
+    pub fn processes(&self) -> u32 {
+        self.processes_per_pod.unwrap_or(1).unsigned_abs()
+    }
+}
+
+const MAX_REPLICAS: i32 = 10_000;
+const MAX_PROCESSES: i32 = shoal_core::limits::PROCESSES_PER_POD as i32;
+pub(crate) const FIXED: &str = "cannot change once the job exists";
+
+fn number<const N: i32>() -> i32 {
+    N
+}
+
+fn yes() -> bool {
+    true
+}
+
+fn all_defaults<T: DeserializeOwned>() -> T {
+    serde_json::from_str("{}").expect("every field has a default")
+}
+
+/// Ranges are CEL rules rather than schema bounds, so that one evaluator checks them everywhere.
+fn between(least: i32, most: i32) -> Rule {
+    let message = match most {
+        i32::MAX => format!("must be at least {least}"),
+        _ => format!("must be between {least} and {most}"),
+    };
+    Rule::new(format!("self >= {least} && self <= {most}")).message(&*message)
+}
+
+fn fixed() -> Rule {
+    Rule::new("self == oldSelf").message(FIXED)
+}

@@ -1,0 +1,135 @@
+//! Reading a manifest as `kubectl apply` would, with no cluster.
+//!
+//! YAML goes through serde-saphyr, as in kube, because serde_yaml is archived.
+
+use k8s_openapi::api::core::v1::PodTemplateSpec;
+use kube::Resource;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::TrainingJob;
+
+const TEMPLATE: &str = "spec.workers.template";
+
+/// What is wrong with a manifest, a line for each mistake.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", .0.join("\n"))]
+pub struct Invalid(pub Vec<String>);
+
+#[derive(Default)]
+pub struct Manifest {
+    pub jobs: Vec<TrainingJob>,
+    /// The kinds of the file's other documents.
+    pub others: Vec<String>,
+    /// Fields of pod templates that this release does not know. A newer cluster may.
+    pub unknown: Vec<String>,
+}
+
+pub fn parse(text: &str) -> Result<Manifest, Invalid> {
+    let mut options = serde_saphyr::Options::default();
+    options.legacy_octal_numbers = true; // Kubernetes reads file modes such as 0755 that way.
+    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
+        .map_err(|error| Invalid(vec![error.to_string()]))?;
+    let mut manifest = Manifest::default();
+    for document in documents {
+        match (document["kind"].as_str(), document["apiVersion"].as_str()) {
+            (Some("TrainingJob"), _) => manifest.jobs.push(job(document, &mut manifest.unknown)?),
+            (Some(kind), Some(version)) if !version.starts_with("shoal.dev") => {
+                manifest.others.push(kind.into());
+            }
+            (Some(kind), Some(_)) => {
+                return Err(one(format!("kind: {kind:?} should be \"TrainingJob\"")));
+            }
+            _ => return Err(one("apiVersion and kind: every document needs both".into())),
+        }
+    }
+    if manifest.jobs.is_empty() {
+        return Err(one("there is no TrainingJob in it".into()));
+    }
+    Ok(manifest)
+}
+
+/// Checks one TrainingJob. Unknown fields of its pod template are added to `unknown`.
+pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob, Invalid> {
+    drop_nulls(&mut document);
+    let version = TrainingJob::api_version(&());
+    if document["apiVersion"] != *version {
+        return Err(one(format!("apiVersion: {} should be {version:?}", document["apiVersion"])));
+    }
+    let mut ignored = Vec::new();
+    let job = typed::<TrainingJob>(&document, "", &mut ignored);
+    ignored.retain(|field| field != "apiVersion" && field != "kind");
+    let mut mistakes: Vec<_> =
+        ignored.iter().map(|field| format!("{field}: unknown field")).collect();
+    match &job {
+        Err(mistake) => mistakes.push(mistake.clone()),
+        Ok(job) => {
+            mistakes.extend(name_mistake(job));
+            let template = &job.spec.workers.template.0;
+            match typed::<PodTemplateSpec>(template, &format!("{TEMPLATE}."), unknown) {
+                Err(mistake) => mistakes.push(mistake),
+                Ok(_) if !template["spec"]["containers"].is_array() => {
+                    mistakes.push(format!("{TEMPLATE}.spec.containers: required"));
+                }
+                Ok(_) => {
+                    let broken =
+                        job.validate_cel().err().into_iter().flat_map(|all| all.into_vec());
+                    mistakes.extend(broken.map(|rule| rule.to_string()));
+                }
+            }
+        }
+    }
+    job.ok().filter(|_| mistakes.is_empty()).ok_or(Invalid(mistakes))
+}
+
+fn typed<T: DeserializeOwned>(
+    value: &Value,
+    prefix: &str,
+    ignored: &mut Vec<String>,
+) -> Result<T, String> {
+    // serde_ignored marks each `Option` on the path with a question mark.
+    let mut note =
+        |path: serde_ignored::Path<'_>| ignored.push(format!("{prefix}{path}").replace(".?", ""));
+    serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note)).map_err(
+        |error| {
+            let reason =
+                error.inner().to_string().replace("expected i32", "expected a whole number");
+            let hint =
+                if reason.ends_with("expected a string") { " (put it in quotes)" } else { "" };
+            format!("{prefix}{}: {reason}{hint}", error.path())
+        },
+    )
+}
+
+fn name_mistake(job: &TrainingJob) -> Option<String> {
+    let generated = job.metadata.generate_name.as_ref().map(|prefix| format!("{prefix}x"));
+    let Some(name) = job.metadata.name.clone().or(generated) else {
+        return Some("metadata.name: required".into());
+    };
+    let is_label = |label: &str| {
+        let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+        !label.is_empty() && label.bytes().all(allowed) && label.trim_matches('-') == label
+    };
+    (name.len() > 253 || !name.split('.').all(is_label)).then(|| {
+        format!(
+            "metadata.name: {name:?} must be at most 253 lower-case letters, digits, '-' and '.', \
+             and begin and end with a letter or a digit"
+        )
+    })
+}
+
+/// The API server treats a null field as an absent one.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+fn one(mistake: String) -> Invalid {
+    Invalid(vec![mistake])
+}

@@ -1,0 +1,93 @@
+use std::collections::BTreeMap;
+use std::fmt;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// How the job stands.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TrainingJobStatus {
+    pub phase: Phase,
+    /// A sentence for a person.
+    pub message: String,
+    /// What holds the job up, in one word, if anything does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting_for: Option<String>,
+    /// The last final step of an elastic program.
+    pub step: i64,
+    /// Numbers as the program reported them. NaN and infinities are left out.
+    pub metrics: BTreeMap<String, f64>,
+    /// Pods that exist and are not on their way out.
+    pub replicas: i32,
+    /// Pods whose workers are at work.
+    pub ready_workers: i32,
+    /// Program failures that the job went on from.
+    pub restarts: i32,
+    /// Times that survivors formed a new group after an unplanned loss.
+    pub recoveries: i32,
+    /// Steps that were begun and had to be done again.
+    pub lost_steps: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_failure: Option<LastFailure>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_time: Option<Time>,
+    /// When the step or the metrics last changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_progress_time: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_time: Option<Time>,
+    pub observed_generation: i64,
+    /// Selects the job's pods.
+    pub selector: String,
+    /// Running, Succeeded and Failed.
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+impl Phase {
+    pub const ALL: [Self; 4] = [Self::Pending, Self::Running, Self::Succeeded, Self::Failed];
+
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed)
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}"))
+    }
+}
+
+/// The first cause of the latest failure.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LastFailure {
+    pub pod: String,
+    /// Which of the pod's processes. Absent when the whole pod failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_rank: Option<i32>,
+    pub reason: String,
+    /// The last lines that it wrote.
+    pub log: Vec<String>,
+    pub step: i64,
+}
+
+impl fmt::Display for LastFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.local_rank {
+            Some(rank) => write!(f, "Worker {rank} of pod {} {}", self.pod, self.reason)?,
+            None => write!(f, "Pod {} {}", self.pod, self.reason)?,
+        }
+        if self.step > 0 { write!(f, " after step {}", self.step) } else { Ok(()) }
+    }
+}

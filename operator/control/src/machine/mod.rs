@@ -1,0 +1,285 @@
+//! One job's membership, as a pure function of what was heard and the time.
+//!
+//! [`Machine::decide`] proposes the next [`Record`]. It takes effect only when the driver has
+//! stored it and called [`Machine::commit`].
+
+mod epochs;
+mod failures;
+mod gang;
+mod liveness;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use shoal_core::{Metrics, Orders, PodReport, WorkerReport, WorkerStatus, limits};
+
+use crate::{PodFacts, Record, Roster, View, Waiting};
+
+/// How long a job that could start with `minReplicas` waits for the rest of its pods.
+const GATHER: Duration = Duration::from_secs(5);
+
+pub struct Machine {
+    roster: Roster,
+    record: Record,
+    links: BTreeMap<String, Link>,
+    /// The newest orders that any agent remembers, until the first commit.
+    remembered: Option<Orders>,
+    committed: bool,
+    listening: bool,
+    /// Numbers the reports, so that failures can be put in order.
+    reports: u64,
+    liveness: liveness::Liveness,
+    /// Since when there have been enough pods or workers to start, though not all.
+    enough_since: Option<Instant>,
+    waiting: Option<Waiting>,
+}
+
+/// What has been heard from one pod.
+struct Link {
+    report: Option<PodReport>,
+    /// The stream that is open now.
+    stream: Option<u64>,
+    heard: Instant,
+    /// The attempt in which the pod appeared.
+    born: u64,
+    /// The number of the first report, of those since, that showed a failure.
+    failed: Option<u64>,
+}
+
+/// A pod on the roster.
+#[derive(Clone, Copy)]
+struct Pod<'a> {
+    name: &'a String,
+    facts: &'a PodFacts,
+    link: &'a Link,
+}
+
+impl Machine {
+    pub fn new(now: Instant, roster: Roster, record: Record) -> Self {
+        let mut machine = Self {
+            liveness: liveness::Liveness::new(now, roster.heartbeat_timeout),
+            roster: roster.clone(),
+            record,
+            links: BTreeMap::new(),
+            remembered: None,
+            committed: false,
+            listening: true,
+            reports: 0,
+            enough_since: None,
+            waiting: None,
+        };
+        machine.set_roster(now, roster);
+        machine
+    }
+
+    pub fn set_roster(&mut self, now: Instant, roster: Roster) {
+        self.links.retain(|name, link| link.stream.is_some() || roster.pods.contains_key(name));
+        for name in roster.pods.keys() {
+            self.link(now, name);
+        }
+        self.roster = roster;
+    }
+
+    /// Takes a heartbeat. True if it may change a decision.
+    pub fn hear(&mut self, now: Instant, pod: &str, stream: u64, report: PodReport) -> bool {
+        self.reports += 1;
+        let number = self.reports;
+        let link = self.link(now, pod);
+        if link.stream > Some(stream) {
+            return false;
+        }
+        let failed =
+            report.workers.iter().any(|w| w.exit.as_ref().is_some_and(|exit| !exit.success));
+        link.failed = failed.then(|| link.failed.unwrap_or(number));
+        link.heard = now;
+        let is_news = link
+            .report
+            .as_ref()
+            .is_none_or(|old| old.without_progress() != report.without_progress());
+        link.report = Some(report);
+        link.stream.replace(stream) != Some(stream) || is_news
+    }
+
+    pub fn hear_remembered(&mut self, orders: Orders) {
+        let known = self.remembered.as_ref().unwrap_or(&self.record.orders);
+        if !self.committed && orders.revision > known.revision {
+            self.remembered = Some(orders);
+        }
+    }
+
+    pub fn hang_up(&mut self, pod: &str, stream: u64) {
+        if let Some(link) = self.links.get_mut(pod).filter(|link| link.stream == Some(stream)) {
+            link.stream = None;
+        }
+    }
+
+    /// The record to store next, if anything has to change.
+    pub fn decide(&mut self, now: Instant) -> Option<Record> {
+        let silent = self.silent_pods(now);
+        self.listening = self.is_still_listening(now) && !self.roster.ended;
+        if self.listening {
+            self.waiting = self.liveness.in_doubt.then_some(Waiting::Heartbeats);
+            return None;
+        }
+        let mut next = self.record.clone();
+        if let Some(orders) = &self.remembered {
+            next.orders = orders.clone();
+        }
+        next.orders.ended |= self.roster.ended;
+        next.ledger.restarts = next.ledger.restarts.max(self.roster.restarts);
+        let mut draft = Draft {
+            step: self.step(),
+            gathered: self.enough_since.is_some_and(|since| now >= since + GATHER),
+            machine: self,
+            next,
+            enough: false,
+            waiting: None,
+        };
+        draft.advance(&silent);
+        let Draft { mut next, enough, waiting, step, .. } = draft;
+        self.enough_since = enough.then(|| self.enough_since.unwrap_or(now));
+        self.waiting = waiting.or(self.liveness.in_doubt.then_some(Waiting::Heartbeats));
+        if next == self.record {
+            return None;
+        }
+        next.orders.revision += 1;
+        (next.ledger.step, next.ledger.metrics) = (step, self.metrics());
+        Some(next)
+    }
+
+    /// Makes a stored record the current one.
+    pub fn commit(&mut self, record: Record) {
+        (self.record, self.remembered, self.committed) = (record, None, true);
+    }
+
+    pub fn orders(&self) -> &Orders {
+        &self.record.orders
+    }
+
+    pub fn view(&self) -> View {
+        let Record { orders, ledger } = &self.record;
+        let names = |keep: &dyn Fn(Pod<'_>) -> bool| {
+            self.pods().filter(|&pod| keep(pod)).map(|pod| pod.name.clone()).collect()
+        };
+        let holders: std::collections::HashSet<_> = orders.holders.iter().collect();
+        let at_work = |worker: &WorkerReport| match orders.elastic {
+            true => worker.joined && holders.contains(&worker.id),
+            false => orders.gang.is_some() && worker.exit.as_ref().is_none_or(|exit| exit.success),
+        };
+        let ready =
+            self.pods().filter(|pod| pod.stays(orders) && pod.workers().iter().any(at_work));
+        View {
+            ledger: ledger.clone(),
+            launched: orders.launches > 0,
+            listening: self.listening,
+            epoch: orders.membership.epoch,
+            waiting: self.waiting.clone(),
+            ready: ready.count() as u32,
+            step: self.step(),
+            metrics: self.metrics(),
+            retired: names(&|pod| !pod.is_crashed(orders) && !pod.stays(orders)),
+            connected: names(&|pod| pod.is_connected()),
+        }
+    }
+
+    /// The last final step. It falls only when the job has had to start again.
+    fn step(&self) -> u64 {
+        let started = self.record.orders.membership.started;
+        let current = self.statuses().filter(|status| status.synced.epoch == started);
+        current.map(|status| status.step).fold(self.record.ledger.step, u64::max)
+    }
+
+    /// Each name's value from the lowest rank that reports it. JSON has no NaN or infinity.
+    fn metrics(&self) -> Metrics {
+        let mut pods: Vec<_> = self.pods().filter(|pod| pod.stays(&self.record.orders)).collect();
+        pods.sort_by_key(|pod| pod.facts.index);
+        let statuses = pods.iter().flat_map(|pod| pod.workers()).filter_map(|w| w.status.as_ref());
+        let mut merged = Metrics::new();
+        let sources = statuses.map(|status| &status.metrics).chain([&self.record.ledger.metrics]);
+        for (name, &value) in sources.flatten() {
+            if merged.len() < limits::METRICS && !merged.contains_key(name) {
+                merged.insert(name.clone(), value);
+            }
+        }
+        merged.retain(|_, value| value.is_finite());
+        merged
+    }
+
+    fn statuses(&self) -> impl Iterator<Item = &WorkerStatus> {
+        self.pods().flat_map(Pod::workers).filter_map(|worker| worker.status.as_ref())
+    }
+
+    fn pods(&self) -> impl Iterator<Item = Pod<'_>> + Clone {
+        self.roster.pods.iter().map(|(name, facts)| Pod { name, facts, link: &self.links[name] })
+    }
+
+    fn link(&mut self, now: Instant, pod: &str) -> &mut Link {
+        let born = self.record.orders.attempt;
+        let new = || Link { report: None, stream: None, heard: now, born, failed: None };
+        self.links.entry(pod.into()).or_insert_with(new)
+    }
+}
+
+impl<'a> Pod<'a> {
+    fn workers(self) -> &'a [WorkerReport] {
+        self.link.report.as_ref().map_or(&[], |report| &report.workers)
+    }
+
+    fn is_connected(self) -> bool {
+        self.link.stream.is_some()
+    }
+
+    fn is_leaving(self) -> bool {
+        self.facts.leaving || self.link.report.as_ref().is_some_and(|report| report.leaving)
+    }
+
+    /// It has crashed, and that has yet to be counted.
+    fn is_crashed(self, orders: &Orders) -> bool {
+        self.facts.crash.is_some() && !orders.dismissed.contains(self.name)
+    }
+
+    /// It has a future in the job.
+    fn stays(self, orders: &Orders) -> bool {
+        !self.is_leaving() && self.facts.crash.is_none() && !orders.dismissed.contains(self.name)
+    }
+}
+
+/// One decision in the making.
+struct Draft<'a> {
+    machine: &'a Machine,
+    next: Record,
+    step: u64,
+    /// The time to wait for more than `minReplicas` has passed.
+    gathered: bool,
+    /// That wait is under way.
+    enough: bool,
+    waiting: Option<Waiting>,
+}
+
+impl Draft<'_> {
+    fn advance(&mut self, silent: &[String]) {
+        if self.next.orders.ended {
+            return;
+        }
+        let (machine, orders) = (self.machine, &mut self.next.orders);
+        orders.dismissed.retain(|pod| machine.roster.pods.contains_key(pod));
+        self.next.ledger.lost.retain(|pod| machine.roster.pods.contains_key(pod));
+        orders.elastic |= machine.statuses().next().is_some();
+        let timeout = machine.roster.heartbeat_timeout.as_secs();
+        for pod in silent {
+            self.expel(pod, format!("sent no heartbeat for {timeout} s"));
+        }
+        if self.next.orders.elastic {
+            self.advance_epochs();
+        } else {
+            self.advance_gang();
+        }
+        self.next.orders.replicas = machine.roster.replicas;
+    }
+
+    /// Whether to start with `have` of `want` pods or workers, when `least` would do.
+    fn has_gathered(&mut self, have: u32, least: u32, want: u32) -> bool {
+        self.enough = (least..want).contains(&have);
+        have >= want || (self.enough && self.gathered)
+    }
+}

@@ -1,0 +1,37 @@
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// What the planner knows of a job: its settings, and the pods that may still have processes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Roster {
+    pub replicas: u32,
+    pub min_replicas: u32,
+    pub processes: u32,
+    pub max_restarts: u32,
+    pub heartbeat_timeout: Duration,
+    /// The count in the job's status, which outlasts the store.
+    pub restarts: u32,
+    /// The job's status says that it has succeeded or failed.
+    pub ended: bool,
+    pub pods: BTreeMap<String, PodFacts>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PodFacts {
+    pub index: u32,
+    /// Its agent has been started.
+    pub running: bool,
+    /// It is being deleted.
+    pub leaving: bool,
+    /// Kubernetes has lost touch with its node.
+    pub doubted: bool,
+    pub crash: Option<Crash>,
+}
+
+/// The whole container died through a fault of the job's own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Crash {
+    /// Completes "The pod …".
+    pub reason: String,
+    pub log: Vec<String>,
+}

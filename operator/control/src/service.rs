@@ -1,0 +1,105 @@
+//! The gRPC service. A caller without the key of a current job gets no further than the handshake.
+
+use std::collections::VecDeque;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use shoal_core::limits::MESSAGE_BYTES;
+use shoal_proto::control_server::{Control, ControlServer};
+use shoal_proto::{Heartbeat, Orders, required};
+use shoal_transport::tls;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+use tokio_rustls::TlsAcceptor;
+use tokio_stream::wrappers::WatchStream;
+use tokio_stream::{Stream, StreamExt};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::{ControlPlane, Job};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Past this many unfinished handshakes, the oldest is dropped.
+const HANDSHAKES: usize = 4096;
+/// Only frees the connections of dead machines. Heartbeats decide who is alive.
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
+
+impl ControlPlane {
+    /// Serves agents for ever.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let plane = self.clone();
+        let known = move |key: &_| plane.job_with_key(key).is_some();
+        let acceptor = TlsAcceptor::from(tls::server(&self.own_key(), known));
+        let mut unfinished = VecDeque::<JoinHandle<_>>::new();
+        loop {
+            let Ok((socket, _)) = listener.accept().await else {
+                tokio::time::sleep(Duration::from_millis(10)).await; // Out of descriptors, most likely.
+                continue;
+            };
+            unfinished.retain(|handshake| !handshake.is_finished());
+            if unfinished.len() >= HANDSHAKES {
+                unfinished.pop_front().inspect(|oldest| oldest.abort());
+            }
+            unfinished.push_back(tokio::spawn(self.clone().admit(acceptor.clone(), socket)));
+        }
+    }
+
+    async fn admit(self: Arc<Self>, acceptor: TlsAcceptor, socket: TcpStream) -> io::Result<()> {
+        socket.set_nodelay(true)?;
+        let stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await??;
+        let job = tls::peer_key(stream.get_ref().1).and_then(|key| self.job_with_key(&key));
+        let service = ControlServer::new(Service(job.ok_or(io::ErrorKind::NotFound)?))
+            .max_decoding_message_size(MESSAGE_BYTES);
+        let connection = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(KEEP_ALIVE)
+            .max_concurrent_streams(4)
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
+        tokio::spawn(connection);
+        Ok(())
+    }
+}
+
+/// Serves the one job whose key the connection proved.
+struct Service(Arc<Job>);
+
+#[tonic::async_trait]
+impl Control for Service {
+    type AttachStream = Pin<Box<dyn Stream<Item = Result<Orders, Status>> + Send>>;
+
+    async fn attach(
+        &self,
+        request: Request<Streaming<Heartbeat>>,
+    ) -> Result<Response<Self::AttachStream>, Status> {
+        let orders = self.0.orders.subscribe();
+        if orders.borrow().is_none() {
+            return Err(Status::unavailable("the job's record is not loaded yet"));
+        }
+        tokio::spawn(listen(self.0.clone(), request.into_inner()));
+        let orders = WatchStream::new(orders).map_while(|orders| Some(Ok((&*orders?).into())));
+        Ok(Response::new(Box::pin(orders)))
+    }
+}
+
+async fn listen(job: Arc<Job>, mut heartbeats: Streaming<Heartbeat>) {
+    static STREAMS: AtomicU64 = AtomicU64::new(0);
+    let stream = STREAMS.fetch_add(1, Ordering::Relaxed);
+    let mut name = None;
+    while let Ok(Some(Heartbeat { pod, report, remembered })) = heartbeats.message().await {
+        let pod = name.get_or_insert(pod);
+        match (required(report, "report"), remembered.map(TryInto::try_into).transpose()) {
+            (Ok(report), Ok(remembered)) => job.hear(pod, stream, report, remembered),
+            (Err(error), _) | (_, Err(error)) => {
+                tracing::warn!(pod, %error, "ignoring an agent");
+                break;
+            }
+        }
+    }
+    if let Some(pod) = name {
+        job.hang_up(&pod, stream);
+    }
+}

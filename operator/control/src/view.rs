@@ -1,0 +1,77 @@
+use std::collections::BTreeSet;
+use std::fmt;
+
+use shoal_core::{Epoch, Metrics};
+
+use crate::Ledger;
+
+/// How a job stands, for its status and metrics.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct View {
+    pub ledger: Ledger,
+    /// Its programs have been started at least once.
+    pub launched: bool,
+    /// The control plane has just started, and has yet to hear from all the pods.
+    pub listening: bool,
+    pub epoch: Epoch,
+    pub waiting: Option<Waiting>,
+    /// Pods whose workers are at work.
+    pub ready: u32,
+    pub step: u64,
+    pub metrics: Metrics,
+    /// Pods that are on their way out, to be deleted and replaced.
+    pub retired: BTreeSet<String>,
+    /// Pods whose agents are connected.
+    pub connected: BTreeSet<String>,
+}
+
+/// Why a job is not making progress.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Waiting {
+    Workers {
+        have: u32,
+        need: u32,
+    },
+    /// The last attempt's processes have yet to stop.
+    Stopping,
+    /// The only workers that hold the state cannot be reached.
+    Donor,
+    /// A new epoch's members are agreeing on its state.
+    State,
+    /// Pods have fallen silent, and the fault may be the control plane's own.
+    Heartbeats,
+    /// The last step is final.
+    Exit,
+    Store(String),
+}
+
+impl Waiting {
+    /// One word, for `status.waitingFor`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Workers { .. } => "Workers",
+            Self::Stopping => "Restart",
+            Self::Donor => "Donor",
+            Self::State => "State",
+            Self::Heartbeats => "Heartbeats",
+            Self::Exit => "Exit",
+            Self::Store(_) => "Store",
+        }
+    }
+}
+
+impl fmt::Display for Waiting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Workers { have, need } => {
+                write!(f, "Waiting for workers: {have} of {need} joined")
+            }
+            Self::Stopping => f.write_str("Restarting: waiting for the old processes to stop"),
+            Self::Donor => f.write_str("Waiting to hear from a worker that holds the state"),
+            Self::State => f.write_str("Workers are agreeing on the state to go on from"),
+            Self::Heartbeats => f.write_str("Waiting for the pods' heartbeats"),
+            Self::Exit => f.write_str("The last step is done; waiting for the programs to exit"),
+            Self::Store(error) => write!(f, "Waiting for the control plane's store: {error}"),
+        }
+    }
+}

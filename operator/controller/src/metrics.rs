@@ -1,0 +1,100 @@
+//! Prometheus metrics. A job's series are made afresh for each scrape, so they go when it does.
+//!
+//! A job is labelled `job_namespace` and `job_name`, since Prometheus gives `job` and `namespace`
+//! to the scrape's target.
+
+use std::sync::Arc;
+
+use kube::ResourceExt;
+use prometheus::core::Collector;
+use prometheus::process_collector::ProcessCollector;
+use prometheus::{
+    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounter, Opts, Registry, Result,
+};
+use shoal_control::ControlPlane;
+use shoal_crds::{Phase, TrainingJob};
+
+#[derive(Clone)]
+pub struct Metrics {
+    registry: Registry,
+    pub reconcile_seconds: HistogramVec,
+    pub store_seconds: HistogramVec,
+    pub store_errors: IntCounter,
+}
+
+impl Metrics {
+    pub fn new() -> Result<Self> {
+        let registry = Registry::new();
+        registry.register(Box::new(ProcessCollector::for_self()))?;
+        let seconds = |name, help, label| {
+            let buckets = prometheus::exponential_buckets(0.0005, 2.0, 15)?;
+            add(
+                &registry,
+                HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets), &[label])?,
+            )
+        };
+        Ok(Self {
+            reconcile_seconds: seconds(
+                "shoal_reconcile_seconds",
+                "Time to reconcile a job",
+                "result",
+            )?,
+            store_seconds: seconds("shoal_store_seconds", "Time for a call to etcd", "call")?,
+            store_errors: add(
+                &registry,
+                IntCounter::new("shoal_store_errors_total", "Failed calls to etcd")?,
+            )?,
+            registry,
+        })
+    }
+
+    pub fn render(&self, jobs: &[Arc<TrainingJob>], plane: &ControlPlane) -> Result<String> {
+        let scrape = Registry::new();
+        let labels = |more: &[&'static str]| [&["job_namespace", "job_name"], more].concat();
+        let gauge =
+            |name, help, more| add(&scrape, GaugeVec::new(Opts::new(name, help), &labels(more))?);
+        let counter =
+            |name, help| add(&scrape, CounterVec::new(Opts::new(name, help), &labels(&[]))?);
+        let phase = gauge("shoal_job_phase", "1 for the phase that the job is in", &["phase"])?;
+        let step = gauge("shoal_job_step", "The last final step", &[])?;
+        let wanted = gauge("shoal_job_replicas", "Pods that the job asks for", &[])?;
+        let ready = gauge("shoal_job_ready_workers", "Pods whose workers are at work", &[])?;
+        let epoch = gauge("shoal_job_epoch", "The number of the current membership", &[])?;
+        let reported =
+            gauge("shoal_job_metric", "A number that the program reported", &["metric"])?;
+        let restarts =
+            counter("shoal_job_restarts_total", "Program failures that the job went on from")?;
+        let recoveries = counter("shoal_job_recoveries_total", "New groups formed after a loss")?;
+        let lost = counter("shoal_job_lost_steps_total", "Steps that had to be done again")?;
+        for job in jobs {
+            let (namespace, name) = (job.namespace().unwrap_or_default(), job.name_any());
+            let (own, status) = ([&*namespace, &*name], job.status.clone().unwrap_or_default());
+            for each in Phase::ALL {
+                let value = f64::from(u8::from(each == status.phase));
+                phase.with_label_values(&[own[0], own[1], &each.to_string()]).set(value);
+            }
+            wanted.with_label_values(&own).set(job.spec.workers.replicas.into());
+            ready.with_label_values(&own).set(status.ready_workers.into());
+            restarts.with_label_values(&own).inc_by(status.restarts.max(0).into());
+            recoveries.with_label_values(&own).inc_by(status.recoveries.max(0).into());
+            lost.with_label_values(&own).inc_by(status.lost_steps.max(0) as f64);
+            // The control plane's progress is up to two seconds fresher than the status.
+            let live = job.uid().and_then(|uid| plane.job(&uid)?.view().ok());
+            let live = live.filter(|view| !view.listening && !status.phase.is_final());
+            if let Some(view) = &live {
+                epoch.with_label_values(&own).set(view.epoch.0 as f64);
+            }
+            step.with_label_values(&own)
+                .set(live.as_ref().map_or(status.step as f64, |view| view.step as f64));
+            for (metric, &value) in live.as_ref().map_or(&status.metrics, |view| &view.metrics) {
+                reported.with_label_values(&[own[0], own[1], metric]).set(value);
+            }
+        }
+        prometheus::TextEncoder::new()
+            .encode_to_string(&[self.registry.gather(), scrape.gather()].concat())
+    }
+}
+
+fn add<C: Collector + Clone + 'static>(registry: &Registry, collector: C) -> Result<C> {
+    registry.register(Box::new(collector.clone())).map(|()| collector)
+}

@@ -1,0 +1,16 @@
+//! The planner: a job and what was observed of it in, pods and status out. There is no I/O here,
+//! so the operator and `shoal run` share every decision.
+//!
+//! ```text
+//! pods ─▶ roster() ─▶ control plane ─▶ View ─▶ plan() ─▶ pods to create and delete, status, events
+//! ```
+
+pub mod names;
+mod observe;
+mod plan;
+pub mod render;
+mod status;
+
+pub use observe::{Pod, PodState};
+pub use plan::{NewPod, Plan, Refusal, Seen, needs_control, plan, roster, template_mistake};
+pub use status::{Event, PROGRESS_EVERY, failed};

@@ -1,0 +1,40 @@
+//! Names and labels. A job's name may be four times as long as a label or a host name.
+
+use kube::ResourceExt;
+use shoal_crds::TrainingJob;
+
+pub const JOB_LABEL: &str = "shoal.dev/job";
+pub const INDEX_LABEL: &str = "shoal.dev/index";
+/// The longest label value, and the longest host name.
+const LONGEST: usize = 63;
+
+pub fn job_label(job: &TrainingJob) -> String {
+    shortened(&job.name_any(), LONGEST)
+}
+
+/// Each pod gets a name of its own, since its predecessor may stay `Terminating` on a dead node.
+pub fn pod(job: &TrainingJob, index: u32, nonce: &str) -> String {
+    let unique = digest(&format!("{} {index} {nonce}", job.uid().unwrap_or_default()));
+    with_suffix(job, &format!("-{index}-{}", &unique[..5]))
+}
+
+/// The name changes with the key, so that a Secret never has to be read or updated.
+pub fn secret(job: &TrainingJob, public_key: &str) -> String {
+    with_suffix(job, &format!("-key-{}", &digest(public_key)[..10]))
+}
+
+fn with_suffix(job: &TrainingJob, suffix: &str) -> String {
+    shortened(&job.name_any().replace('.', "-"), LONGEST - suffix.len()) + suffix
+}
+
+fn shortened(name: &str, most: usize) -> String {
+    if name.len() <= most {
+        return name.into();
+    }
+    let start = name[..name.floor_char_boundary(most - 9)].trim_end_matches(['-', '.']);
+    format!("{start}-{}", &digest(name)[..8])
+}
+
+fn digest(text: &str) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes()))
+}

@@ -1,0 +1,149 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use shoal_control::{PodFacts, Roster, View, Waiting};
+use shoal_core::torchrun;
+use shoal_crds::{TrainingJob, TrainingJobStatus};
+
+use crate::status::{self, Event};
+use crate::{Pod, PodState, names};
+
+/// A pod that the cluster ends sooner than this keeps its place until then, so that a node which
+/// rejects every pod is not flooded with them.
+const SHORTEST_LIFE: SignedDuration = SignedDuration::from_secs(2);
+
+pub struct Seen<'a> {
+    pub pods: &'a [Pod],
+    /// The error says why the control plane knows nothing yet, if anything is wrong.
+    pub control: Result<View, Option<Waiting>>,
+    /// The last attempt to create a pod was refused, and it is too soon for another.
+    pub refusal: Option<Refusal>,
+    pub now: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refusal {
+    pub message: String,
+    /// The template itself is wrong, so trying again cannot help.
+    pub is_final: bool,
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    pub create: Vec<NewPod>,
+    pub delete: Vec<String>,
+    /// Pods whose sidecars are to be stopped. The pods stay, for their logs.
+    pub stop: Vec<String>,
+    pub status: TrainingJobStatus,
+    /// To publish once the status is written.
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NewPod {
+    pub name: String,
+    pub index: u32,
+    /// Nodes that have just lost pods. Kubernetes goes on scheduling to a dead node for a while.
+    pub avoid: BTreeSet<String>,
+}
+
+/// Whether any agent may still need the control plane.
+pub fn needs_control(job: &TrainingJob, pods: &[Pod]) -> bool {
+    !has_ended(job) || pods.iter().any(|pod| !pod.has_stopped())
+}
+
+/// A mistake that the API server lets through.
+pub fn template_mistake(job: &TrainingJob) -> Option<String> {
+    let workers = &job.spec.workers;
+    let conflict =
+        torchrun::check(&workers.template.command(), workers.replicas(), workers.processes());
+    conflict
+        .err()
+        .map(|conflict| format!("spec.workers.template.spec.containers[0].command: {conflict}"))
+}
+
+pub fn roster(job: &TrainingJob, pods: &[Pod]) -> Roster {
+    let (workers, policy) = (&job.spec.workers, &job.spec.failure_policy);
+    let facts = |pod: &Pod| PodFacts {
+        index: pod.index,
+        running: pod.state == PodState::Running,
+        leaving: pod.deleting || pod.index >= workers.replicas(),
+        doubted: pod.doubted,
+        crash: if let PodState::Crashed(crash) = &pod.state { Some(crash.clone()) } else { None },
+    };
+    let present = pods.iter().filter(|pod| !matches!(pod.state, PodState::Ended(_)));
+    Roster {
+        replicas: workers.replicas(),
+        min_replicas: workers.min_replicas(),
+        processes: workers.processes(),
+        max_restarts: policy.max_restarts.unsigned_abs(),
+        heartbeat_timeout: Duration::from_secs(
+            policy.heartbeat_timeout_seconds.unsigned_abs().into(),
+        ),
+        restarts: job.status.as_ref().map_or(0, |status| status.restarts.unsigned_abs()),
+        ended: has_ended(job) || job.metadata.deletion_timestamp.is_some(),
+        pods: present.map(|pod| (pod.name.clone(), facts(pod))).collect(),
+    }
+}
+
+pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
+    let (placed, surplus) = place(job, seen);
+    let status = status::next(job, seen, &placed);
+    let events = status::events(job.status.as_ref(), &status);
+    let mut plan =
+        Plan { create: Vec::new(), delete: Vec::new(), stop: Vec::new(), status, events };
+    let names = |keep: &dyn Fn(&Pod) -> bool| {
+        seen.pods
+            .iter()
+            .filter(|pod| !pod.deleting && keep(pod))
+            .map(|pod| pod.name.clone())
+            .collect()
+    };
+    if has_ended(job) {
+        // The pods are kept for their logs. Those that never started have none.
+        plan.delete = names(&|pod| matches!(pod.state, PodState::Pending(_)));
+        plan.stop = names(&|pod| pod.has_stopped() && pod.has_sidecars);
+    } else if let Ok(view) = &seen.control
+        && !plan.status.phase.is_final()
+        && job.metadata.deletion_timestamp.is_none()
+    {
+        plan.delete = names(&|pod| surplus.contains(&pod.name));
+        let lost = seen.pods.iter().filter(|pod| view.ledger.lost.contains(&pod.name));
+        let avoid: BTreeSet<_> = lost.filter_map(|pod| pod.node.clone()).collect();
+        let nonce = seen.now.to_string();
+        plan.create = (0..job.spec.workers.replicas())
+            .filter(|index| !placed.contains_key(index) && seen.refusal.is_none())
+            .map(|index| NewPod {
+                name: names::pod(job, index, &nonce),
+                index,
+                avoid: avoid.clone(),
+            })
+            .collect();
+    }
+    plan
+}
+
+/// The pod that fills each index, and the names of those that fill none.
+fn place<'a>(job: &TrainingJob, seen: &Seen<'a>) -> (BTreeMap<u32, &'a Pod>, BTreeSet<&'a String>) {
+    let mut pods: Vec<_> = seen.pods.iter().collect();
+    pods.sort_by_key(|pod| (pod.created, &pod.name));
+    let (mut placed, mut surplus) = (BTreeMap::new(), BTreeSet::new());
+    for pod in pods {
+        // A crashed pod is retired only once the control plane has counted its failure.
+        let retired = seen.control.as_ref().is_ok_and(|view| view.retired.contains(&pod.name));
+        let ended =
+            matches!(pod.state, PodState::Ended(_)) && seen.now >= pod.created + SHORTEST_LIFE;
+        let unwanted = pod.index >= job.spec.workers.replicas() || placed.contains_key(&pod.index);
+        if pod.deleting || retired || ended || unwanted {
+            surplus.insert(&pod.name);
+        } else {
+            placed.insert(pod.index, pod);
+        }
+    }
+    (placed, surplus)
+}
+
+fn has_ended(job: &TrainingJob) -> bool {
+    job.status.as_ref().is_some_and(|status| status.phase.is_final())
+}

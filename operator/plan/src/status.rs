@@ -1,0 +1,246 @@
+//! The status, written for a person, and the events that its changes call for.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use shoal_control::{Failure, Outcome, View, Waiting};
+use shoal_crds::{LastFailure, Phase, TrainingJob, TrainingJobStatus};
+
+use crate::{Pod, PodState, Seen, names, template_mistake};
+
+/// Progress alone rewrites the status no more often than this.
+pub const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+/// A running pod that is this old and has not been heard from is worth a mention.
+const SLOW_TO_CONNECT: SignedDuration = SignedDuration::from_secs(30);
+
+#[derive(Debug, PartialEq)]
+pub struct Event {
+    pub is_warning: bool,
+    pub reason: &'static str,
+    pub note: String,
+}
+
+pub(crate) fn next(
+    job: &TrainingJob,
+    seen: &Seen<'_>,
+    placed: &BTreeMap<u32, &Pod>,
+) -> TrainingJobStatus {
+    let old = job.status.clone().unwrap_or_default();
+    // An operator that has just started knows less than the status does.
+    let is_learning = match &seen.control {
+        Ok(view) => view.listening && view.waiting.is_none(),
+        Err(trouble) => trouble.is_none(),
+    };
+    if old.phase.is_final() || (is_learning && old.phase == Phase::Running) {
+        return old;
+    }
+    let now = whole_seconds(seen.now);
+    let mut status = TrainingJobStatus {
+        replicas: placed.len() as i32,
+        observed_generation: job.metadata.generation.unwrap_or_default(),
+        selector: format!("{}={}", names::JOB_LABEL, names::job_label(job)),
+        ..old.clone()
+    };
+    if let Ok(view @ View { listening: false, .. }) = &seen.control {
+        copy_figures(&mut status, view);
+    }
+    describe(&mut status, job, seen, placed);
+    stamp(&mut status, &now);
+    if (status.step, &status.metrics) == (old.step, &old.metrics) {
+        return status;
+    }
+    let is_recent =
+        old.last_progress_time.as_ref().is_some_and(|time| now.0 < time.0 + PROGRESS_EVERY);
+    let without_progress =
+        TrainingJobStatus { step: old.step, metrics: old.metrics.clone(), ..status.clone() };
+    if is_recent && without_progress == old {
+        return old;
+    }
+    TrainingJobStatus { last_progress_time: Some(now), ..status }
+}
+
+/// The status of a job that something other than its program has ended.
+pub fn failed(status: TrainingJobStatus, message: &str, now: Timestamp) -> TrainingJobStatus {
+    let mut status = TrainingJobStatus {
+        phase: Phase::Failed,
+        message: message.into(),
+        waiting_for: None,
+        ..status
+    };
+    stamp(&mut status, &whole_seconds(now));
+    status
+}
+
+/// Kubernetes keeps whole seconds, and a finer time would look like a change.
+fn whole_seconds(time: Timestamp) -> Time {
+    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+}
+
+/// Fills in what follows from the phase.
+fn stamp(status: &mut TrainingJobStatus, now: &Time) {
+    if status.phase != Phase::Pending {
+        status.start_time.get_or_insert(now.clone());
+    }
+    if status.phase.is_final() {
+        (status.completion_time, status.ready_workers, status.replicas) = (Some(now.clone()), 0, 0);
+    }
+    status.conditions = conditions(status, now);
+}
+
+fn copy_figures(status: &mut TrainingJobStatus, view: &View) {
+    let signed = |count: u64| i64::try_from(count).unwrap_or(i64::MAX);
+    let ledger = &view.ledger;
+    (status.step, status.metrics) = (signed(view.step), view.metrics.clone());
+    status.ready_workers = view.ready as i32;
+    // A store that was lost starts these again from zero.
+    status.restarts = status.restarts.max(ledger.restarts as i32);
+    status.recoveries = status.recoveries.max(ledger.recoveries as i32);
+    status.lost_steps = status.lost_steps.max(signed(ledger.lost_steps));
+    if let Some(Failure { pod, local_rank, reason, log, step }) = ledger.last_failure.clone() {
+        let local_rank = local_rank.map(|rank| rank as i32);
+        status.last_failure =
+            Some(LastFailure { pod, local_rank, reason, log, step: signed(step) });
+    }
+    if view.launched {
+        status.phase = Phase::Running;
+    }
+}
+
+/// Sets the final phase if there is one, the message, and what the job waits for.
+fn describe(
+    status: &mut TrainingJobStatus,
+    job: &TrainingJob,
+    seen: &Seen<'_>,
+    placed: &BTreeMap<u32, &Pod>,
+) {
+    let view = seen.control.as_ref().ok();
+    let final_refusal = seen.refusal.as_ref().filter(|refusal| refusal.is_final);
+    let mistake = template_mistake(job).or(final_refusal.map(|refusal| refusal.message.clone()));
+    let mistake = mistake.filter(|_| status.phase == Phase::Pending);
+    let outcome = view.and_then(|view| view.ledger.outcome);
+    let replicas = job.spec.workers.replicas();
+    let waiting = match &seen.control {
+        Ok(view) => view.waiting.clone(),
+        Err(waiting) => waiting.clone(),
+    };
+    let have = view.map_or(0, |view| view.connected.len() as u32);
+    let starting =
+        (status.phase == Phase::Pending).then_some(Waiting::Workers { have, need: replicas });
+    let waiting = waiting.or(starting);
+    status.waiting_for = None;
+    match (outcome, mistake) {
+        (Some(Outcome::Succeeded), _) => {
+            status.phase = Phase::Succeeded;
+            status.message = match status.step {
+                0 => "Finished".into(),
+                step => format!("Finished after {step} steps"),
+            };
+        }
+        (Some(outcome), _) => {
+            status.phase = Phase::Failed;
+            status.message =
+                status.last_failure.as_ref().map(ToString::to_string).unwrap_or_default();
+            if outcome == Outcome::OutOfRestarts {
+                status.message += &format!(
+                    ", and maxRestarts ({}) is spent",
+                    job.spec.failure_policy.max_restarts
+                );
+            }
+            if let Some(line) = status.last_failure.as_ref().and_then(|failure| failure.log.last())
+            {
+                status.message += &format!(". Its last line: {}", line.trim());
+            }
+        }
+        (None, Some(mistake)) => {
+            (status.phase, status.message) =
+                (Phase::Failed, format!("The pod template is invalid: {mistake}"));
+        }
+        (None, None) => {
+            status.waiting_for = waiting.as_ref().map(|waiting| waiting.name().into());
+            let state = match (waiting, status.ready_workers) {
+                (Some(waiting), _) => waiting.to_string(),
+                (None, 1) if replicas == 1 => "Running on 1 pod".into(),
+                (None, ready) if ready >= replicas as i32 => format!("Running on {ready} pods"),
+                (None, ready) => format!("Running on {ready} of {replicas} pods"),
+            };
+            status.message = [Some(state), obstacle(seen, placed)]
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join(". ");
+        }
+    }
+}
+
+/// Why a pod is missing, if anything is known.
+fn obstacle(seen: &Seen<'_>, placed: &BTreeMap<u32, &Pod>) -> Option<String> {
+    if let Some(refusal) = &seen.refusal {
+        return Some(format!("Cannot create a pod: {}", refusal.message));
+    }
+    let is_unheard = |pod: &Pod| {
+        let connected = seen.control.as_ref().map(|view| view.connected.contains(&pod.name));
+        connected == Ok(false) && seen.now > pod.created + SLOW_TO_CONNECT
+    };
+    placed.values().find_map(|pod| match &pod.state {
+        PodState::Pending(Some(why)) | PodState::Ended(Some(why)) => {
+            Some(format!("Pod {} {why}", pod.name))
+        }
+        PodState::Running if is_unheard(pod) => {
+            Some(format!("Pod {} has not reached the operator; its log may say why", pod.name))
+        }
+        _ => None,
+    })
+}
+
+fn conditions(status: &TrainingJobStatus, now: &Time) -> Vec<Condition> {
+    let reason = match &status.waiting_for {
+        Some(what) => format!("WaitingFor{what}"),
+        None => status.phase.to_string(),
+    };
+    let condition = |phase: Phase| {
+        let holds = status.phase == phase && status.waiting_for.is_none();
+        let (type_, value) = (phase.to_string(), if holds { "True" } else { "False" });
+        let old = status.conditions.iter().find(|old| old.type_ == type_ && old.status == value);
+        Condition {
+            last_transition_time: old.map_or(now, |old| &old.last_transition_time).clone(),
+            message: if holds || phase == Phase::Running {
+                status.message.clone()
+            } else {
+                String::new()
+            },
+            observed_generation: Some(status.observed_generation),
+            reason: reason.clone(),
+            status: value.into(),
+            type_,
+        }
+    };
+    [Phase::Running, Phase::Succeeded, Phase::Failed].map(condition).into()
+}
+
+pub(crate) fn events(old: Option<&TrainingJobStatus>, new: &TrainingJobStatus) -> Vec<Event> {
+    let old = old.cloned().unwrap_or_default();
+    let mut events = Vec::new();
+    let mut add =
+        |is_warning, reason, note: String| events.push(Event { is_warning, reason, note });
+    if old.phase == Phase::Pending && new.phase == Phase::Running {
+        add(false, "Started", "The workers have started".into());
+    }
+    let is_new = new.last_failure != old.last_failure || new.restarts > old.restarts;
+    if let Some(failure) = new.last_failure.as_ref().filter(|_| is_new) {
+        add(true, "WorkerFailed", failure.to_string());
+    }
+    if new.recoveries > old.recoveries && !new.phase.is_final() {
+        add(
+            false,
+            "Recovered",
+            format!("Going on from step {} on {} pods", new.step, new.ready_workers),
+        );
+    }
+    if new.phase != old.phase && new.phase.is_final() {
+        let failed = new.phase == Phase::Failed;
+        add(failed, if failed { "Failed" } else { "Succeeded" }, new.message.clone());
+    }
+    events
+}

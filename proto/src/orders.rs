@@ -1,0 +1,100 @@
+use shoal_core::{self as core, Epoch, WorkerId};
+
+use crate::{Contact, Gang, Malformed, Member, Membership, Orders, address, each, required};
+
+impl From<&core::Orders> for Orders {
+    fn from(orders: &core::Orders) -> Self {
+        Self {
+            revision: orders.revision,
+            attempt: orders.attempt,
+            replicas: orders.replicas,
+            launches: orders.launches,
+            gang: orders.gang.as_ref().map(|gang| Gang {
+                pods: gang.pods.iter().cloned().collect(),
+                master: gang.master.to_string(),
+            }),
+            elastic: orders.elastic,
+            membership: Some((&orders.membership).into()),
+            holders: orders.holders.iter().map(|id| id.0).collect(),
+            dismissed: orders.dismissed.iter().cloned().collect(),
+            ended: orders.ended,
+        }
+    }
+}
+
+impl TryFrom<Orders> for core::Orders {
+    type Error = Malformed;
+
+    fn try_from(orders: Orders) -> Result<Self, Malformed> {
+        let gang = |gang: Gang| {
+            Ok(core::Gang { master: address(&gang.master)?, pods: gang.pods.into_iter().collect() })
+        };
+        Ok(Self {
+            revision: orders.revision,
+            attempt: orders.attempt,
+            replicas: orders.replicas,
+            launches: orders.launches,
+            gang: orders.gang.map(gang).transpose()?,
+            elastic: orders.elastic,
+            membership: required(orders.membership, "membership")?,
+            holders: orders.holders.into_iter().map(WorkerId).collect(),
+            dismissed: orders.dismissed.into_iter().collect(),
+            ended: orders.ended,
+        })
+    }
+}
+
+impl From<&core::Membership> for Membership {
+    fn from(membership: &core::Membership) -> Self {
+        let member = |member: &core::Member| Member {
+            id: member.id.0,
+            pod: member.pod.clone(),
+            contact: Some(member.contact.into()),
+        };
+        Self {
+            epoch: membership.epoch.0,
+            members: membership.members.iter().map(member).collect(),
+            started: membership.started.0,
+            aborted: membership.aborted.0,
+            links_from: membership.links_from.0,
+            finished: membership.finished,
+        }
+    }
+}
+
+impl TryFrom<Membership> for core::Membership {
+    type Error = Malformed;
+
+    fn try_from(membership: Membership) -> Result<Self, Malformed> {
+        Ok(Self {
+            epoch: Epoch(membership.epoch),
+            members: each(membership.members)?,
+            started: Epoch(membership.started),
+            aborted: Epoch(membership.aborted),
+            links_from: Epoch(membership.links_from),
+            finished: membership.finished,
+        })
+    }
+}
+
+impl TryFrom<Member> for core::Member {
+    type Error = Malformed;
+
+    fn try_from(Member { id, pod, contact }: Member) -> Result<Self, Malformed> {
+        Ok(Self { id: WorkerId(id), pod, contact: required(contact, "contact")? })
+    }
+}
+
+impl From<core::Contact> for Contact {
+    fn from(core::Contact { address, memory }: core::Contact) -> Self {
+        Self { address: address.to_string(), host: memory.host, pid: memory.pid, fd: memory.fd }
+    }
+}
+
+impl TryFrom<Contact> for core::Contact {
+    type Error = Malformed;
+
+    fn try_from(Contact { address: text, host, pid, fd }: Contact) -> Result<Self, Malformed> {
+        Ok(Self { address: address(&text)?, memory: core::MemoryAddress { host, pid, fd } })
+    }
+}

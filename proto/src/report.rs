@@ -1,0 +1,177 @@
+use shoal_core::{self as core, Epoch, WorkerId, limits};
+
+use crate::{Exit, Malformed, PodReport, WorkerReport, WorkerStatus};
+use crate::{address, each, ensure, required};
+
+impl From<&core::PodReport> for PodReport {
+    fn from(report: &core::PodReport) -> Self {
+        Self {
+            revision: report.revision,
+            spare_address: report.spare_address.to_string(),
+            leaving: report.leaving,
+            workers: report.workers.iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl TryFrom<PodReport> for core::PodReport {
+    type Error = Malformed;
+
+    fn try_from(report: PodReport) -> Result<Self, Malformed> {
+        ensure(report.workers.len() <= limits::PROCESSES_PER_POD as usize, "worker count")?;
+        Ok(Self {
+            revision: report.revision,
+            spare_address: address(&report.spare_address)?,
+            leaving: report.leaving,
+            workers: each(report.workers)?,
+        })
+    }
+}
+
+impl From<&core::WorkerReport> for WorkerReport {
+    fn from(worker: &core::WorkerReport) -> Self {
+        let exit = |core::Exit { attempt, success, fatal, reason, log }| Exit {
+            attempt,
+            success,
+            fatal,
+            reason,
+            log,
+        };
+        Self {
+            id: worker.id.0,
+            local_rank: worker.local_rank,
+            launched: worker.launched,
+            joined: worker.joined,
+            status: worker.status.as_ref().map(Into::into),
+            exit: worker.exit.clone().map(exit),
+        }
+    }
+}
+
+impl TryFrom<WorkerReport> for core::WorkerReport {
+    type Error = Malformed;
+
+    fn try_from(worker: WorkerReport) -> Result<Self, Malformed> {
+        Ok(Self {
+            id: WorkerId(worker.id),
+            local_rank: worker.local_rank,
+            launched: worker.launched,
+            joined: worker.joined,
+            status: worker.status.map(TryInto::try_into).transpose()?,
+            exit: worker.exit.map(TryInto::try_into).transpose()?,
+        })
+    }
+}
+
+impl TryFrom<Exit> for core::Exit {
+    type Error = Malformed;
+
+    fn try_from(Exit { attempt, success, fatal, reason, log }: Exit) -> Result<Self, Malformed> {
+        // Bytes that are not UTF-8 triple in size as they become text.
+        let fits = |line: &String| line.len() <= 3 * limits::LOG_LINE_BYTES;
+        ensure(log.len() <= limits::LOG_LINES && log.iter().all(fits) && fits(&reason), "log")?;
+        Ok(Self { attempt, success, fatal, reason, log })
+    }
+}
+
+impl From<&core::WorkerStatus> for WorkerStatus {
+    fn from(status: &core::WorkerStatus) -> Self {
+        Self {
+            contact: Some(status.contact.into()),
+            step: status.step,
+            metrics: status.metrics.clone(),
+            synced_epoch: status.synced.epoch.0,
+            synced_step: status.synced.step,
+            begun_step: status.synced.begun,
+            broken_epoch: status.broken.map(|broken| broken.epoch.0),
+            suspect: status.broken.and_then(|broken| broken.suspect).map(|id| id.0),
+            heard_abort: status.heard_abort.0,
+            finished: status.finished,
+            busy: status.busy,
+        }
+    }
+}
+
+impl TryFrom<WorkerStatus> for core::WorkerStatus {
+    type Error = Malformed;
+
+    fn try_from(status: WorkerStatus) -> Result<Self, Malformed> {
+        let short = |name: &String| name.len() <= limits::METRIC_NAME_BYTES;
+        ensure(status.metrics.len() <= limits::METRICS, "metric count")?;
+        ensure(status.metrics.keys().all(short), "metric name")?;
+        let suspect = status.suspect.map(WorkerId);
+        Ok(Self {
+            contact: required(status.contact, "contact")?,
+            step: status.step,
+            metrics: status.metrics,
+            synced: core::Synced {
+                epoch: Epoch(status.synced_epoch),
+                step: status.synced_step,
+                begun: status.begun_step,
+            },
+            broken: status.broken_epoch.map(|epoch| core::Broken { epoch: Epoch(epoch), suspect }),
+            heard_abort: Epoch(status.heard_abort),
+            finished: status.finished,
+            busy: status.busy,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn report() -> core::PodReport {
+        let address = "[::1]:7".parse().unwrap();
+        let memory = core::MemoryAddress { host: 1, pid: 2, fd: 3 };
+        let status = core::WorkerStatus {
+            step: 4,
+            metrics: [("loss".into(), 0.5)].into(),
+            synced: core::Synced { epoch: Epoch(5), step: 6, begun: 7 },
+            broken: Some(core::Broken { epoch: Epoch(8), suspect: Some(WorkerId(9)) }),
+            heard_abort: Epoch(10),
+            ..core::WorkerStatus::new(core::Contact { address, memory })
+        };
+        let exit = core::Exit {
+            attempt: 11,
+            success: false,
+            fatal: true,
+            reason: "died".into(),
+            log: vec!["last words".into()],
+        };
+        let worker = core::WorkerReport {
+            id: WorkerId(12),
+            local_rank: 13,
+            launched: 14,
+            joined: true,
+            status: Some(status),
+            exit: Some(exit),
+        };
+        core::PodReport {
+            revision: 15,
+            spare_address: address,
+            leaving: true,
+            workers: vec![worker],
+        }
+    }
+
+    #[test]
+    fn a_report_survives_the_wire() {
+        assert_eq!(PodReport::from(&report()).try_into(), Ok(report()));
+    }
+
+    #[test]
+    fn missing_and_oversized_parts_are_named() {
+        let refusal = |spoil: fn(&mut WorkerReport)| {
+            let mut message = PodReport::from(&report());
+            spoil(&mut message.workers[0]);
+            core::PodReport::try_from(message).unwrap_err().0
+        };
+        assert_eq!(refusal(|w| w.status.as_mut().unwrap().contact = None), "contact");
+        assert_eq!(refusal(|w| w.exit.as_mut().unwrap().log = vec![String::new(); 21]), "log");
+        let long_name = |w: &mut WorkerReport| {
+            w.status.as_mut().unwrap().metrics.insert("x".repeat(129), 0.0);
+        };
+        assert_eq!(refusal(long_name), "metric name");
+    }
+}

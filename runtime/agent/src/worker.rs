@@ -1,0 +1,153 @@
+//! One life of one worker process.
+
+use std::io;
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use shoal_core::env::PodSettings;
+use shoal_core::{Exit, WorkerReport, WorkerStatus, limits};
+
+use crate::output::{Tail, prefixed};
+use crate::process;
+
+/// How long a process that was asked to stop has before it is killed. It is torchrun's figure.
+const GRACE: Duration = Duration::from_secs(30);
+
+pub struct Worker {
+    pub report: WorkerReport,
+    /// Until the process is collected. It is also the id of its process group.
+    pub pid: Option<Pid>,
+    pub tail: Tail,
+    /// It has been through the door, which it may do once.
+    pub admitted: bool,
+    /// Since when the agent has wanted it gone. Its exit is then nobody's failure.
+    retired: Option<Instant>,
+    terminated: bool,
+    /// Why the agent killed it.
+    verdict: Option<String>,
+    heard: Instant,
+    /// When it was last seen inside one of Shoal's calls.
+    active: Instant,
+}
+
+impl Worker {
+    /// A program that cannot be started gives a worker that has already failed.
+    pub fn start(report: WorkerReport, mut command: Command, prefix: &str) -> Self {
+        let now = Instant::now();
+        let mut worker = Self {
+            report,
+            pid: None,
+            tail: Tail::default(),
+            admitted: false,
+            retired: None,
+            terminated: false,
+            verdict: None,
+            heard: now,
+            active: now,
+        };
+        if let Err(error) = worker.spawn(&mut command, prefix) {
+            let program = command.get_program().display();
+            let mut reason = format!("could not start \"{program}\": {error}");
+            reason.truncate(reason.floor_char_boundary(limits::LOG_LINE_BYTES));
+            let fatal =
+                matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied);
+            let attempt = worker.report.launched;
+            worker.report.exit =
+                Some(Exit { attempt, success: false, fatal, reason, log: Vec::new() });
+        }
+        worker
+    }
+
+    fn spawn(&mut self, command: &mut Command, prefix: &str) -> io::Result<()> {
+        process::tie_to_this_thread(command, Signal::KILL);
+        let mut child =
+            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let (stdout, stderr) =
+            child.stdout.take().zip(child.stderr.take()).expect("both are piped");
+        self.tail.forward(stdout, prefixed(prefix.into(), io::stdout()))?;
+        self.tail.forward(stderr, prefixed(prefix.into(), io::stderr()))?;
+        self.pid = Some(Pid::from_child(&child));
+        Ok(())
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if let Some(pid) = self.pid {
+            let _ = kill_process_group(pid, signal);
+        }
+    }
+
+    /// Lets it go by itself, at the end of its step.
+    pub fn retire(&mut self) {
+        self.retired.get_or_insert_with(Instant::now);
+    }
+
+    pub fn terminate(&mut self) {
+        self.retire();
+        if !std::mem::replace(&mut self.terminated, true) {
+            self.signal(Signal::TERM);
+            self.signal(Signal::CONT);
+        }
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.retired.is_some()
+    }
+
+    /// True at an epoch's first step, which the control plane should hear of at once.
+    pub fn hear(&mut self, status: WorkerStatus) -> bool {
+        self.heard = Instant::now();
+        if !status.busy {
+            self.active = self.heard;
+        }
+        let is_first_step = status.step > status.synced.step
+            && self.report.status.as_ref().is_none_or(|old| old.step <= status.synced.step);
+        (self.report.status, self.report.joined) = (Some(status), self.pid.is_some());
+        is_first_step
+    }
+
+    /// Forgives a silence that the agent was in no state to hear.
+    pub fn excuse(&mut self, now: Instant) {
+        (self.heard, self.active) = (now, now);
+    }
+
+    /// Kills it if it is frozen, hung or slow to stop. A pod that is `leaving` has Kubernetes'
+    /// grace period instead of the agent's.
+    pub fn police(&mut self, now: Instant, pod: &PodSettings, leaving: bool) {
+        if self.retired.is_some_and(|since| now > since + GRACE && !leaving) {
+            self.signal(Signal::KILL);
+        }
+        let Some(status) = self.report.status.as_ref().filter(|status| !status.finished) else {
+            return;
+        };
+        let (heartbeat, hang) = (pod.heartbeat_timeout, pod.hang_timeout);
+        let verdict = match self.report.joined {
+            true if now > self.heard + heartbeat => {
+                format!("was frozen for {} s", heartbeat.as_secs())
+            }
+            true if now > self.active + hang && status.step > 0 => {
+                format!("made no progress for {} s", hang.as_secs())
+            }
+            false if now > self.heard + GRACE && !self.is_retired() => {
+                "left the job but went on running".into()
+            }
+            _ => return,
+        };
+        self.verdict.get_or_insert(verdict);
+        self.report.joined = false;
+        self.signal(Signal::KILL);
+    }
+
+    pub fn collected(&mut self) {
+        // Its group lives on for as long as it has members, so the id cannot have been reused.
+        self.signal(Signal::KILL);
+        (self.pid, self.report.joined) = (None, false);
+    }
+
+    /// Records how it ended, once its last output has been read.
+    pub fn ended(&mut self, status: ExitStatus, attempt: u64) {
+        let reason = self.verdict.take().unwrap_or_else(|| process::describe(status));
+        let (success, log) = (status.success(), self.tail.lines());
+        self.report.exit = Some(Exit { attempt, success, fatal: false, reason, log });
+    }
+}

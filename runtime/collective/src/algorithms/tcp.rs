@@ -1,0 +1,186 @@
+//! Collectives among hosts.
+//!
+//! Every call opens on a hypercube, where a host talks to log n others. Small calls finish there.
+//! Large ones go on around a ring, or by halving on the cube when the hosts fill it exactly.
+
+use std::ops::Range;
+
+use shoal_tensor::Reducer;
+use shoal_transport::Error;
+use shoal_transport::tcp::{Exchange, Fold, Mesh};
+
+use super::{part, pieces};
+
+/// Up to this size, fewer rounds matter more than fewer bytes.
+const SMALL_BYTES: usize = 64 << 10;
+/// Large calls go a segment at a time, so that what one phase wrote is in cache for the next.
+const SEGMENT_BYTES_PER_HOST: usize = 512 << 10;
+
+type Leg = Option<(usize, Range<usize>)>;
+
+/// The hosts, folded onto a power of two. The first `spare` corners each stand for two neighbours,
+/// of which the odd one does the work.
+#[derive(Clone, Copy)]
+struct Cube {
+    corners: usize,
+    spare: usize,
+}
+
+impl Cube {
+    #[inline]
+    fn of(hosts: usize) -> Self {
+        let corners = 1 << hosts.ilog2();
+        Self { corners, spare: hosts - corners }
+    }
+
+    /// The hosts that `corners` stand for.
+    #[inline]
+    fn hosts(self, corners: Range<usize>) -> Range<usize> {
+        let first = |corner: usize| corner + corner.min(self.spare);
+        first(corners.start)..first(corners.end)
+    }
+
+    /// Lets every host learn from every other. `carried(hosts)` is the range of `data` that holds
+    /// what those hosts have to tell.
+    #[inline]
+    fn spread(
+        mesh: &mut Mesh,
+        data: &mut [u8],
+        fold: Option<Fold<'_>>,
+        carried: impl Fn(Range<usize>) -> Range<usize>,
+    ) -> Result<(), Error> {
+        let (me, cube, everyone) = (mesh.me(), Self::of(mesh.size()), 0..mesh.size());
+        let mut swap =
+            |send: Leg, receive: Leg, fold| mesh.exchange(data, &Exchange { send, receive, fold });
+        let paired = me < 2 * cube.spare;
+        if paired && me % 2 == 0 {
+            swap(Some((me + 1, carried(me..me + 1))), None, None)?;
+            return swap(None, Some((me + 1, carried(everyone))), None);
+        }
+        if paired {
+            swap(None, Some((me - 1, carried(me - 1..me))), fold)?;
+        }
+        let corner = if paired { me / 2 } else { me - cube.spare };
+        for span in (0..cube.corners.ilog2()).map(|round| 1 << round) {
+            let known = |corner: usize| {
+                let first = corner / span * span;
+                carried(cube.hosts(first..first + span))
+            };
+            let other = corner ^ span;
+            let peer = cube.hosts(other..other + 1).end - 1;
+            swap(Some((peer, known(corner))), Some((peer, known(other))), fold)?;
+        }
+        if paired {
+            swap(Some((me - 1, carried(everyone))), None, None)?;
+        }
+        Ok(())
+    }
+
+    /// The opening of a call that goes on elsewhere. Two hosts need none, as they have one link.
+    fn agree(mesh: &mut Mesh) -> Result<(), Error> {
+        if mesh.size() == 2 { Ok(()) } else { Self::spread(mesh, &mut [], None, |_| 0..0) }
+    }
+}
+
+#[inline]
+pub fn allreduce(mesh: &mut Mesh, data: &mut [u8], reducer: Reducer) -> Result<(), Error> {
+    let fold: Fold<'_> = &|into, from| reducer.fold(into, from);
+    let (len, hosts) = (data.len(), mesh.size());
+    if len <= SMALL_BYTES {
+        return Cube::spread(mesh, data, Some(fold), |_| 0..len);
+    }
+    if !hosts.is_power_of_two() {
+        Cube::agree(mesh)?;
+    }
+    for segment in pieces(0..len, SEGMENT_BYTES_PER_HOST * hosts) {
+        if hosts == 2 {
+            Cube::spread(mesh, data, Some(fold), |_| segment.clone())?;
+        } else if hosts.is_power_of_two() {
+            halve(mesh, data, fold, segment, 1)?;
+        } else {
+            let me = mesh.me();
+            ring(mesh, data, Some(fold), me, |host| part(&segment, hosts, host))?;
+            ring(mesh, data, None, me + 1, |host| part(&segment, hosts, host))?;
+        }
+    }
+    Ok(())
+}
+
+/// Hands half of `whole` to the host `span` away, reduces the other half with the rest of the
+/// cube, and swaps results. The last pair swap all they have, which is as many bytes in one round.
+fn halve(
+    mesh: &mut Mesh,
+    data: &mut [u8],
+    fold: Fold<'_>,
+    whole: Range<usize>,
+    span: usize,
+) -> Result<(), Error> {
+    let (peer, side) = (mesh.me() ^ span, usize::from(mesh.me() & span != 0));
+    let swap = |send: &Range<usize>, receive: &Range<usize>, fold| Exchange {
+        send: Some((peer, send.clone())),
+        receive: Some((peer, receive.clone())),
+        fold,
+    };
+    if span * 2 == mesh.size() {
+        return mesh.exchange(data, &swap(&whole, &whole, Some(fold)));
+    }
+    let (kept, given) = (part(&whole, 2, side), part(&whole, 2, 1 - side));
+    mesh.exchange(data, &swap(&given, &kept, Some(fold)))?;
+    halve(mesh, data, fold, kept.clone(), span * 2)?;
+    mesh.exchange(data, &swap(&kept, &given, None))
+}
+
+/// Passes parts once around the ring. This host begins by sending part `first`.
+fn ring(
+    mesh: &mut Mesh,
+    data: &mut [u8],
+    fold: Option<Fold<'_>>,
+    first: usize,
+    part: impl Fn(usize) -> Range<usize>,
+) -> Result<(), Error> {
+    let (hosts, (before, after)) = (mesh.size(), neighbours(mesh));
+    (0..hosts - 1).try_for_each(|round| {
+        let send = Some((after, part((first + hosts - round) % hosts)));
+        let receive = Some((before, part((first + hosts - round - 1) % hosts)));
+        mesh.exchange(data, &Exchange { send, receive, fold })
+    })
+}
+
+fn neighbours(mesh: &Mesh) -> (usize, usize) {
+    ((mesh.me() + mesh.size() - 1) % mesh.size(), (mesh.me() + 1) % mesh.size())
+}
+
+/// `owned(hosts)` is the range of `data` that those neighbouring hosts begin with.
+pub fn allgather(
+    mesh: &mut Mesh,
+    data: &mut [u8],
+    owned: impl Fn(Range<usize>) -> Range<usize>,
+) -> Result<(), Error> {
+    if data.len() <= SMALL_BYTES || mesh.size().is_power_of_two() {
+        return Cube::spread(mesh, data, None, owned);
+    }
+    Cube::agree(mesh)?;
+    ring(mesh, data, None, mesh.me(), |host| owned(host..host + 1))
+}
+
+pub fn broadcast(mesh: &mut Mesh, data: &mut [u8], root: usize) -> Result<(), Error> {
+    let len = data.len();
+    if len <= SMALL_BYTES || mesh.size() == 2 {
+        return Cube::spread(
+            mesh,
+            data,
+            None,
+            |hosts| if hosts.contains(&root) { 0..len } else { 0..0 },
+        );
+    }
+    Cube::agree(mesh)?;
+    // A chain from the root, in which each host passes on one piece while it takes the next.
+    let (before, after) = neighbours(mesh);
+    let mut send = None;
+    for piece in pieces(0..len, SEGMENT_BYTES_PER_HOST) {
+        let receive = (mesh.me() != root).then(|| (before, piece.clone()));
+        mesh.exchange(data, &Exchange { send, receive, fold: None })?;
+        send = (after != root).then_some((after, piece));
+    }
+    mesh.exchange(data, &Exchange { send, ..Exchange::default() })
+}

@@ -1,0 +1,36 @@
+//! Collectives for programs that keep going while workers die, join and leave.
+//!
+//! ```
+//! use shoal_collective::{Op, run};
+//!
+//! let total = run(|world| {
+//!     // Entered again after each change of membership.
+//!     let (version, state) = world.load_checkpoint();
+//!     let mut total: f32 = state.map_or(0.0, bytemuck::pod_read_unaligned);
+//!     for _step in version..100 {
+//!         let mut share = [1.0 / world.size() as f32];
+//!         world.allreduce(&mut share, Op::Sum)?;
+//!         total += share[0];
+//!         world.checkpoint(bytemuck::bytes_of(&total))?;
+//!     }
+//!     Ok(total)
+//! })?;
+//! assert_eq!(total, Some(100.0));
+//! # Ok::<(), shoal_collective::Error>(())
+//! ```
+//!
+//! A [`World`] is a [`Group`], which moves the bytes of one epoch, and the recovery that carries a
+//! checkpoint from each epoch to the next.
+
+mod algorithms;
+mod call;
+mod error;
+mod group;
+pub mod recovery;
+mod world;
+
+pub use error::Error;
+pub use group::Group;
+pub use shoal_tensor::{DType, Element, Op};
+pub use shoal_transport::shm::SharedBuffer;
+pub use world::{World, run};

@@ -1,0 +1,32 @@
+//! The words that every part of Shoal shares.
+//!
+//! ```text
+//! control plane ── Orders ──▶ agent ── Membership ───▶ worker
+//!               ◀─ PodReport ─      ◀─ WorkerStatus ──
+//! ```
+//!
+//! Each message is its sender's whole state, never a change to it. Only the newest one matters,
+//! so a lost message or a new connection needs no repair.
+
+pub mod env;
+mod ids;
+mod orders;
+mod report;
+pub mod torchrun;
+
+pub use ids::{Epoch, WorkerId};
+pub use orders::{Contact, Gang, Member, Membership, MemoryAddress, Orders};
+pub use report::{Broken, Exit, Metrics, PodReport, Synced, WorkerReport, WorkerStatus};
+
+/// Limits on what a job may hold or send. Past them, Shoal refuses or cuts at once.
+pub mod limits {
+    pub const PROCESSES_PER_POD: u32 = 256;
+    /// Distinct names that one job may report.
+    pub const METRICS: usize = 64;
+    pub const METRIC_NAME_BYTES: usize = 128;
+    /// Lines of a failed worker's output that reach the status.
+    pub const LOG_LINES: usize = 20;
+    pub const LOG_LINE_BYTES: usize = 500;
+    /// One message between a worker, its agent and the control plane.
+    pub const MESSAGE_BYTES: usize = 16 << 20;
+}

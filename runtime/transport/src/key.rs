@@ -1,0 +1,92 @@
+//! Ed25519 keys. The control plane keeps one root key and derives each job's key from it, so it
+//! never has to read a job's Secret back.
+
+use std::fmt;
+use std::str::FromStr;
+
+use ring::signature::{Ed25519KeyPair, KeyPair};
+
+#[derive(Clone)]
+pub struct Key(pub(crate) [u8; 32]);
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct PublicKey(pub(crate) [u8; 32]);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a key must be 64 hexadecimal digits")]
+pub struct BadKey;
+
+impl Key {
+    pub fn generate() -> Self {
+        Self(random())
+    }
+
+    /// A key that tells nothing about this one, or about those for other purposes.
+    #[must_use]
+    pub fn derive(&self, purpose: &str) -> Self {
+        let parent = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, &self.0);
+        let tag = ring::hmac::sign(&parent, purpose.as_bytes());
+        Self(tag.as_ref().try_into().expect("SHA-256 gives 32 bytes"))
+    }
+
+    pub fn public(&self) -> PublicKey {
+        let pair = Ed25519KeyPair::from_seed_unchecked(&self.0).expect("any 32 bytes are a seed");
+        PublicKey(pair.public_key().as_ref().try_into().expect("Ed25519 keys have 32 bytes"))
+    }
+
+    /// The secret itself, as text that [`FromStr`] reads.
+    pub fn expose(&self) -> String {
+        hex::encode(self.0)
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+impl FromStr for Key {
+    type Err = BadKey;
+
+    fn from_str(text: &str) -> Result<Self, BadKey> {
+        hex::FromHex::from_hex(text).map(Self).map_err(|_| BadKey)
+    }
+}
+
+impl FromStr for PublicKey {
+    type Err = BadKey;
+
+    fn from_str(text: &str) -> Result<Self, BadKey> {
+        text.parse().map(|Key(bytes)| Self(bytes))
+    }
+}
+
+pub(crate) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    ring::rand::SecureRandom::fill(&ring::rand::SystemRandom::new(), &mut bytes)
+        .expect("Linux always has random numbers");
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Running pods hold keys that an earlier operator derived, so the derivation may never change.
+    #[test]
+    fn derivation_is_pinned() {
+        let root: Key = "01".repeat(32).parse().unwrap();
+        assert_eq!(
+            root.derive("job a").expose(),
+            "ddfd8e60bcd39d7e6adc59e6722d480845d995479cba4e3ff81d88b228e0f260"
+        );
+        assert_eq!(format!("{root:?}"), "Key(..)");
+    }
+}

@@ -1,0 +1,34 @@
+//! How bytes travel between workers: [`shm`] within a pod, and [`tcp`] between pods.
+//!
+//! Both are driven by the calling thread, which spins briefly and then sleeps. Another thread can
+//! end any wait through the worker's [`Alarm`]. [`tls`] holds all of Shoal's TLS, the control
+//! plane's included.
+
+mod alarm;
+mod key;
+mod patience;
+pub mod shm;
+pub mod tcp;
+pub mod tls;
+
+pub use alarm::Alarm;
+pub use key::{BadKey, Key, PublicKey};
+
+/// What a call is, in 16 bytes that every rank must agree on.
+pub type Signature = [u64; 2];
+
+/// Why a transfer stopped. Peers are numbered as the caller listed them.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the epoch is over")]
+    Interrupted,
+    #[error("the link to peer {peer} failed: {source}")]
+    Link { peer: usize, source: std::io::Error },
+    #[error("peer {peer} is making another call")]
+    Mismatch { peer: usize, theirs: Signature },
+}
+
+/// A number that nobody can guess.
+pub fn random_u64() -> u64 {
+    u64::from_ne_bytes(key::random())
+}

@@ -1,0 +1,245 @@
+//! Meetings. Each worker fills its stage, stamps it, and waits for everyone's stamp:
+//!
+//! ```text
+//! outbox() ─▶ meet() ─▶ inbox(peer) ─▶ outbox() ─▶ meet() ─▶ … ─▶ confirm()
+//! ```
+//!
+//! Nobody can pass a meeting before all have reached it, so a stage is read to the end before its
+//! owner, two meetings later, fills it again. That breaks only when an owner gives the epoch up.
+//! It says so first, and [`Circle::confirm`] then voids whatever was read.
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use memmap2::MmapRaw;
+use rustix::thread::futex;
+use shoal_core::{Epoch, MemoryAddress, WorkerId};
+
+use super::buffer::{Extent, Place};
+use super::memory::{INLINE_BYTES, Mailbox, Memory, Region, STAGE_BYTES, Slot, map_range};
+use crate::patience::Patience;
+use crate::{Alarm, Error, Signature};
+
+const SPINS: u32 = 200;
+/// Peers' buffers that stay mapped. Linux allows a process 65,530 mappings by default.
+const MAPPED_BUFFERS: usize = 8192;
+
+pub struct Circle {
+    memory: Arc<Memory>,
+    alarm: Arc<Alarm>,
+    epoch: Epoch,
+    me: usize,
+    /// Empty at `me`.
+    peers: Vec<Option<Peer>>,
+    /// The last meeting's stamp: the epoch above a count.
+    stamp: u64,
+    spins: u32,
+}
+
+struct Peer {
+    id: WorkerId,
+    region: Region,
+    buffers: HashMap<Extent, MmapRaw>,
+    /// The slice that it lent for the current call.
+    lent: Range<usize>,
+}
+
+impl Circle {
+    pub fn new(memory: Arc<Memory>, alarm: Arc<Alarm>) -> Self {
+        Self { memory, alarm, epoch: Epoch::NONE, me: 0, peers: vec![None], stamp: 0, spins: 0 }
+    }
+
+    /// Begins an epoch as `workers[me]`. With `crowded`, there are more workers than cores.
+    pub fn regroup(
+        &mut self,
+        epoch: Epoch,
+        workers: &[(WorkerId, MemoryAddress)],
+        me: usize,
+        crowded: bool,
+    ) -> Result<(), Error> {
+        let mut known: HashMap<_, _> = self.peers.drain(..).flatten().map(|p| (p.id, p)).collect();
+        for (peer, &(id, address)) in workers.iter().enumerate() {
+            let open = || {
+                let region = Region::open(id, address)?;
+                Ok(Peer { id, region, buffers: HashMap::new(), lent: 0..0 })
+            };
+            let opened = (peer != me).then(|| known.remove(&id).map_or_else(open, Ok));
+            self.peers.push(opened.transpose().map_err(|source| Error::Link { peer, source })?);
+        }
+        (self.epoch, self.me, self.stamp) = (epoch, me, epoch.0 << 40);
+        self.spins = if crowded { 0 } else { SPINS };
+        self.publish(epoch);
+        Ok(())
+    }
+
+    /// Gives the epoch up. Peers will trust nothing more that they read here.
+    pub fn leave(&self) {
+        self.publish(Epoch::NONE);
+    }
+
+    fn publish(&self, epoch: Epoch) {
+        self.memory.region.mailbox().epoch.store(epoch.0, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+    }
+
+    #[inline]
+    pub fn me(&self) -> usize {
+        self.me
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.peers.len()
+    }
+
+    /// Everyone but this worker, in order.
+    #[inline]
+    pub fn others(&self) -> impl DoubleEndedIterator<Item = usize> + Clone + use<> {
+        (0..self.me).chain(self.me + 1..self.size())
+    }
+
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    /// The `len` bytes that this worker brings to the next meeting.
+    #[inline]
+    pub fn outbox(&mut self, len: usize) -> &mut [u8] {
+        let payload = self.slot(self.me, self.stamp + 1).payload.get();
+        // SAFETY: peers have finished with this slot and will not look again before the meeting.
+        unsafe { &mut (&mut *payload)[payload_range(len)] }
+    }
+
+    /// The `len` bytes that `peer` brought to the last meeting.
+    #[inline]
+    pub fn inbox(&self, peer: usize, len: usize) -> &[u8] {
+        let payload = self.slot(peer, self.stamp).payload.get();
+        // SAFETY: the owner leaves the slot alone until the next meeting, or else `confirm` fails.
+        unsafe { &(&*payload)[payload_range(len)] }
+    }
+
+    /// Returns once every worker has come with the same signature.
+    #[inline]
+    pub fn meet(&mut self, signature: Signature) -> Result<(), Error> {
+        self.stamp += 1;
+        let own = self.slot(self.me, self.stamp);
+        own.signature[0].store(signature[0], Ordering::Relaxed);
+        own.signature[1].store(signature[1], Ordering::Relaxed);
+        own.stamp.store(self.stamp, Ordering::Release);
+
+        let mut patience = Patience::new(self.spins);
+        let mut outcome = Ok(());
+        for peer in self.others() {
+            let slot = self.slot(peer, self.stamp);
+            while slot.stamp.load(Ordering::Acquire) != self.stamp {
+                self.alarm.check()?;
+                if !patience.pause() {
+                    self.sleep(peer)?;
+                }
+            }
+            let theirs = [0, 1].map(|word| slot.signature[word].load(Ordering::Relaxed));
+            if theirs != signature && outcome.is_ok() {
+                outcome = Err(Error::Mismatch { peer, theirs });
+            }
+        }
+        // The last to come never sleeps, so waking can wait until here, where its fence is cheap.
+        self.wake_sleepers();
+        if let Err(Error::Mismatch { peer, .. }) = outcome {
+            self.check_not_overtaken(peer)?;
+        }
+        outcome
+    }
+
+    /// Fails unless everything read since the last meeting was whole.
+    #[inline]
+    pub fn confirm(&self) -> Result<(), Error> {
+        fence(Ordering::Acquire);
+        let stayed = |peer| self.mailbox(peer).epoch.load(Ordering::Relaxed) == self.epoch.0;
+        if self.others().all(stayed) { Ok(()) } else { Err(Error::Interrupted) }
+    }
+
+    /// Maps the `len` bytes that `peer` offered at `place`, for [`Self::borrowed`].
+    pub fn borrow(&mut self, peer: usize, place: Place, len: usize) -> Result<(), Error> {
+        let most = MAPPED_BUFFERS / self.size();
+        let Peer { region, buffers, lent, .. } = self.peers[peer].as_mut().expect("another worker");
+        let Place { extent, start } = place;
+        let mut map = || {
+            if start.saturating_add(len as u64) > extent.len {
+                return Err(io::Error::other("it lent more than its buffer holds"));
+            }
+            if !buffers.contains_key(&extent) {
+                if buffers.len() >= most {
+                    buffers.clear();
+                }
+                buffers.insert(extent, map_range(&region.file, extent.offset, extent.len)?);
+            }
+            Ok(buffers[&extent].as_mut_ptr().expose_provenance() + start as usize)
+        };
+        *lent = 0..0;
+        let address = map().map_err(|source| Error::Link { peer, source })?;
+        *lent = address..address + len;
+        Ok(())
+    }
+
+    /// Part of what [`Self::borrow`] mapped. Workers must write to parts that do not overlap, and
+    /// meet before the owner goes on.
+    #[inline]
+    pub fn borrowed(&mut self, peer: usize, part: Range<usize>) -> &mut [u8] {
+        let lent = &self.peers[peer].as_ref().expect("another worker").lent;
+        assert!(part.start <= part.end && part.end <= lent.len());
+        let start = std::ptr::with_exposed_provenance_mut((lent.start + part.start).max(1));
+        // SAFETY: `lent` lies in a mapping that only `borrow` drops, and it resets `lent` then.
+        unsafe { std::slice::from_raw_parts_mut(start, part.len()) }
+    }
+
+    /// A peer in a later epoch may have written over the stamp and signature of this one.
+    fn check_not_overtaken(&self, peer: usize) -> Result<(), Error> {
+        let theirs = self.mailbox(peer).epoch.load(Ordering::SeqCst);
+        if theirs > self.epoch.0 { Err(Error::Interrupted) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn sleep(&self, peer: usize) -> Result<(), Error> {
+        let (own, awaited) = (self.mailbox(self.me), self.slot(peer, self.stamp));
+        let rung = own.bell.load(Ordering::SeqCst);
+        own.asleep.store(1, Ordering::SeqCst);
+        let arrived = awaited.stamp.load(Ordering::SeqCst) == self.stamp;
+        let awake = self.alarm.check().and_then(|()| self.check_not_overtaken(peer));
+        if awake.is_ok() && !arrived {
+            let _ = futex::wait(&own.bell, futex::Flags::empty(), rung, None);
+        }
+        own.asleep.store(0, Ordering::Relaxed);
+        awake
+    }
+
+    #[inline]
+    fn wake_sleepers(&self) {
+        fence(Ordering::SeqCst);
+        for mailbox in self.others().map(|peer| self.mailbox(peer)) {
+            if mailbox.asleep.load(Ordering::Relaxed) != 0 {
+                mailbox.ring();
+            }
+        }
+    }
+
+    #[inline]
+    fn mailbox(&self, worker: usize) -> &Mailbox {
+        self.peers[worker].as_ref().map_or(&self.memory.region, |peer| &peer.region).mailbox()
+    }
+
+    #[inline]
+    fn slot(&self, worker: usize, stamp: u64) -> &Slot {
+        &self.mailbox(worker).slots[(stamp % 2) as usize]
+    }
+}
+
+/// A payload too long for the stamp's cache line starts on the next one.
+#[inline]
+fn payload_range(len: usize) -> Range<usize> {
+    debug_assert!(len <= STAGE_BYTES);
+    let start = if len <= INLINE_BYTES { 0 } else { INLINE_BYTES };
+    start..start + len
+}

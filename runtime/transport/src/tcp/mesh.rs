@@ -1,0 +1,224 @@
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+use shoal_core::{Epoch, WorkerId};
+
+use super::connect::{Arrival, Connector, Settings};
+use super::frame::Tag;
+use super::link::{Fault, Incoming, Link, Outgoing};
+use crate::patience::Patience;
+use crate::{Alarm, Error, Signature};
+
+const SPINS: u32 = 30;
+/// How often a sleeper checks that its peers' machines still answer.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+
+/// Combines received bytes, on the right, into the buffer.
+pub type Fold<'a> = &'a dyn Fn(&mut [u8], &[u8]);
+
+/// One message out and one in, at once. Each names a peer and a range of one buffer. The ranges
+/// are the same or do not overlap.
+#[derive(Default)]
+pub struct Exchange<'a> {
+    pub send: Option<(usize, Range<usize>)>,
+    pub receive: Option<(usize, Range<usize>)>,
+    /// Without it, received bytes replace the buffer's.
+    pub fold: Option<Fold<'a>>,
+}
+
+/// A worker's links to the peers of its epoch.
+pub struct Mesh {
+    connector: Connector,
+    peers: Vec<Peer>,
+    me: usize,
+    tag: Tag,
+    links_from: Epoch,
+    spins: u32,
+}
+
+struct Peer {
+    id: WorkerId,
+    address: SocketAddr,
+    dialling: bool,
+    link: Option<Link>,
+}
+
+impl Mesh {
+    pub fn listen(settings: Settings, alarm: Arc<Alarm>) -> io::Result<Self> {
+        Ok(Self {
+            connector: Connector::listen(settings, alarm)?,
+            peers: Vec::new(),
+            me: 0,
+            tag: Tag { epoch: 0, sequence: 0, signature: [0; 2] },
+            links_from: Epoch::NONE,
+            spins: 0,
+        })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.connector.address
+    }
+
+    /// Begins an epoch as `workers[me]`, keeping the links to those who stay unless they are older
+    /// than `links_from`. With `crowded`, this machine has more workers than cores.
+    pub fn regroup(
+        &mut self,
+        epoch: Epoch,
+        links_from: Epoch,
+        workers: &[(WorkerId, SocketAddr)],
+        me: usize,
+        crowded: bool,
+    ) {
+        let trusted = links_from == self.links_from;
+        let mut known: HashMap<_, _> =
+            self.peers.drain(..).filter(|_| trusted).map(|peer| (peer.id, peer)).collect();
+        self.peers.extend(workers.iter().map(|&(id, address)| {
+            known.remove(&id).unwrap_or(Peer { id, address, dialling: false, link: None })
+        }));
+        self.tag = Tag { epoch: epoch.0, sequence: 0, ..self.tag };
+        (self.me, self.links_from, self.spins) = (me, links_from, if crowded { 0 } else { SPINS });
+    }
+
+    #[inline]
+    pub fn me(&self) -> usize {
+        self.me
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.peers.len()
+    }
+
+    /// Names the call that the next exchanges belong to.
+    #[inline]
+    pub fn begin(&mut self, signature: Signature) {
+        self.tag = Tag { sequence: self.tag.sequence.wrapping_add(1), signature, ..self.tag };
+    }
+
+    pub fn exchange(&mut self, data: &mut [u8], exchange: &Exchange<'_>) -> Result<(), Error> {
+        let Exchange { send, receive, .. } = exchange;
+        let peers = send.iter().chain(receive).map(|&(peer, _)| peer);
+        if peers.clone().any(|peer| self.peers[peer].link.is_none()) {
+            self.connect(&peers.collect::<Vec<_>>())?;
+        }
+        let mut outgoing = Outgoing::default();
+        let outcome = self.pump(data, exchange, &mut outgoing);
+        if let (Err(_), Some((peer, range))) = (&outcome, send) {
+            let tag = self.tag;
+            self.link(*peer).abandon(&outgoing, tag, &data[range.clone()]);
+        }
+        if let Err(Error::Link { peer, .. }) = outcome {
+            self.peers[peer].link = None;
+        }
+        outcome
+    }
+
+    #[inline]
+    fn pump(
+        &mut self,
+        data: &mut [u8],
+        Exchange { send, receive, fold }: &Exchange<'_>,
+        outgoing: &mut Outgoing,
+    ) -> Result<(), Error> {
+        let tag = self.tag;
+        let mut incoming = Incoming::default();
+        let in_place = matches!((send, receive), (Some((_, a)), Some((_, b))) if a == b);
+        let mut patience = Patience::new(self.spins);
+        loop {
+            let mut moved = false;
+            let (mut writing, mut reading) = (None, None);
+            if let Some((peer, range)) = send.clone().filter(|_| !outgoing.done) {
+                let sent = self.link(peer).send(outgoing, tag, &data[range]);
+                moved |= sent.map_err(|source| Error::Link { peer, source })?;
+                writing = (!outgoing.done).then_some(peer);
+            }
+            if let Some((peer, range)) = receive.clone().filter(|_| !incoming.done) {
+                // A byte must be sent before it is overwritten.
+                let (free, total) =
+                    (if in_place { outgoing.taken } else { range.len() }, range.len());
+                let got =
+                    self.link(peer).receive(&mut incoming, tag, &mut data[range], free, *fold);
+                moved |= got.map_err(|fault| match fault {
+                    Fault::Io(source) => Error::Link { peer, source },
+                    Fault::Overtaken => Error::Interrupted,
+                    Fault::Mismatch(theirs) => Error::Mismatch { peer, theirs },
+                })?;
+                reading = (!incoming.done && !incoming.is_held_back(free, total)).then_some(peer);
+            }
+            if writing.is_none() && reading.is_none() {
+                return Ok(());
+            }
+            self.connector.shared.alarm.check()?;
+            if moved {
+                patience = Patience::new(self.spins);
+            } else if !patience.pause() {
+                self.sleep([(writing, PollFlags::OUT), (reading, PollFlags::IN)])?;
+            }
+        }
+    }
+
+    #[cold]
+    fn sleep(&self, awaited: [(Option<usize>, PollFlags); 2]) -> Result<(), Error> {
+        let shared = &self.connector.shared;
+        let mut sockets = Vec::with_capacity(3);
+        for (peer, flags) in awaited.into_iter().filter_map(|(peer, flags)| Some((peer?, flags))) {
+            let pipe = &self.peers[peer].link.as_ref().expect("`connect` made it").pipe;
+            let answered = pipe.check_acknowledged(shared.settings.timeout);
+            answered.map_err(|source| Error::Link { peer, source })?;
+            sockets.push(PollFd::new(pipe.socket(), flags));
+        }
+        shared.alarm.sleep(sockets, CHECK_EVERY);
+        Ok(())
+    }
+
+    /// Of two workers, the one with the lower id dials and the other waits for it.
+    #[cold]
+    fn connect(&mut self, wanted: &[usize]) -> Result<(), Error> {
+        loop {
+            self.collect_arrivals()?;
+            let mut missing = false;
+            for &peer in wanted {
+                let Peer { id, address, dialling, link: None } = &mut self.peers[peer] else {
+                    continue;
+                };
+                missing = true;
+                if !*dialling && self.connector.shared.settings.me < *id {
+                    let dialled = self.connector.dial(*id, *address, Epoch(self.tag.epoch));
+                    dialled.map_err(|source| Error::Link { peer, source })?;
+                    *dialling = true;
+                }
+            }
+            if !missing {
+                return Ok(());
+            }
+            self.connector.shared.alarm.check()?;
+            self.connector.shared.alarm.sleep(Vec::new(), CHECK_EVERY);
+        }
+    }
+
+    fn collect_arrivals(&mut self) -> Result<(), Error> {
+        let now = Epoch(self.tag.epoch);
+        let mut arrivals = self.connector.shared.arrivals.lock();
+        for Arrival { peer: id, epoch, link } in arrivals.extract_if(.., |a| a.epoch <= now) {
+            let peer = self.peers.iter().position(|peer| peer.id == id);
+            let Some(peer) = peer.filter(|_| epoch >= self.links_from) else { continue };
+            self.peers[peer].dialling = false;
+            match link {
+                Ok(link) => self.peers[peer].link = Some(link),
+                Err(source) if epoch == now => return Err(Error::Link { peer, source }),
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn link(&mut self, peer: usize) -> &mut Link {
+        self.peers[peer].link.as_mut().expect("`connect` made it")
+    }
+}

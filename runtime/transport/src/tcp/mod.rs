@@ -1,0 +1,13 @@
+//! TCP between pods.
+//!
+//! A [`Mesh`] makes links on demand and keeps them across epochs. Every link begins with a TLS
+//! handshake under the job's key, and stays encrypted unless the job turns that off.
+
+mod connect;
+mod frame;
+mod link;
+mod mesh;
+mod pipe;
+
+pub use connect::Settings;
+pub use mesh::{Exchange, Fold, Mesh};

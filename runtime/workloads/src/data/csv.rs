@@ -1,0 +1,171 @@
+//! CSV as people save it: any usual separator, with or without a header, a title or empty rows.
+
+use anyhow::{Context, bail, ensure};
+use csv::{ReaderBuilder, StringRecord, Trim};
+
+use super::Table;
+
+/// A comma comes late because it may be a decimal comma, and a space last.
+const SEPARATORS: [u8; 5] = *b"\t;|, ";
+/// Rows from which the separator and the table's width are worked out.
+const SAMPLE: usize = 100;
+const LABEL_NAMES: [&str; 4] = ["label", "target", "class", "y"];
+
+pub fn parse(bytes: &[u8], label: Option<&str>) -> anyhow::Result<Table> {
+    let text = str::from_utf8(bytes)
+        .context("it is neither IDX nor UTF-8 text; save it as CSV in UTF-8")?;
+    let (separator, width) = shape(text).context("it has no rows of two or more columns")?;
+    let mut numbers = Numbers { may_have_commas: separator != b',', ..Numbers::default() };
+    // Above the table, a row with no numbers that does not fill it is a title.
+    let is_title =
+        |row: &StringRecord| !is_data(row) && (row.len() != width || filled(row) * 2 <= width);
+    let mut rows =
+        records(text, separator).skip_while(|row| row.as_ref().is_ok_and(is_title)).peekable();
+    let header = rows.next_if(|row| row.as_ref().is_ok_and(is_header)).transpose()?;
+    let names: Vec<_> = header.iter().flatten().map(str::to_lowercase).collect();
+    // A column with no name is pandas' row number, or follows a separator that ends each line.
+    let unnamed = |column: usize| names.get(column).is_some_and(String::is_empty);
+    let first = rows.peek().and_then(|row| row.as_ref().ok());
+    let trailing = header.is_none() && first.is_some_and(|row| row.get(width - 1) == Some(""));
+    let mut columns: Vec<_> =
+        (0..width - usize::from(trailing)).filter(|&column| !unnamed(column)).collect();
+    let label = label_column(label, &names, &columns)?;
+    columns.retain(|&column| column != label);
+    ensure!(!columns.is_empty(), "it has no columns but the label");
+
+    let mut table = Table { width: columns.len(), ..Table::default() };
+    table.names = columns.iter().filter_map(|&column| names.get(column).cloned()).collect();
+    for row in rows {
+        let row = row?;
+        let line = row.position().map_or(0, |position| position.line());
+        ensure!(row.len() == width, "line {line} has {} values, not {width}", row.len());
+        let place = |column: usize| match &header {
+            Some(header) => format!("line {line}, column {:?}", &header[column]),
+            None => format!("line {line}, column {}", column + 1),
+        };
+        ensure!(
+            !trailing || row[width - 1].is_empty(),
+            "{} has a value that the first row lacks",
+            place(width - 1)
+        );
+        for &column in &columns {
+            table.features.push(numbers.read(&row[column]).with_context(|| place(column))?);
+        }
+        ensure!(!row[label].is_empty(), "{}: the label is empty", place(label));
+        let class = number(&row[label])
+            .map_or_else(|| row[label].to_lowercase(), |value| value.to_string());
+        table.labels.push(class);
+    }
+    ensure!(table.rows() > 0, "it has a header but no rows");
+    numbers.check().map(|()| table)
+}
+
+fn records(text: &str, separator: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
+    let mut builder = ReaderBuilder::new();
+    builder
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .trim(Trim::All)
+        .comment(Some(b'#'));
+    let rows = builder.from_reader(text.as_bytes()).into_records();
+    rows.filter(|row| !row.as_ref().is_ok_and(|row| filled(row) == 0))
+}
+
+/// The separator under which most rows agree on a width, and that width.
+fn shape(text: &str) -> Option<(u8, usize)> {
+    let agreement = |separator: u8| {
+        let widths: Vec<_> =
+            records(text, separator).take(SAMPLE).flatten().map(|row| row.len()).collect();
+        let votes = |width: &usize| widths.iter().filter(|&other| other == width).count();
+        let width = widths.iter().copied().max_by_key(votes).filter(|&width| width > 1)?;
+        Some((votes(&width) * 2 > widths.len(), separator, width))
+    };
+    let candidates = SEPARATORS.into_iter().rev().filter_map(agreement);
+    candidates.max_by_key(|&(most, ..)| most).map(|(_, separator, width)| (separator, width))
+}
+
+fn label_column(
+    wanted: Option<&str>,
+    names: &[String],
+    columns: &[usize],
+) -> anyhow::Result<usize> {
+    let named = |name: &str| names.iter().position(|other| other == name);
+    let Some(wanted) = wanted else {
+        let usual = LABEL_NAMES.into_iter().find_map(named);
+        return usual.or(columns.last().copied()).context("it has no named columns");
+    };
+    let numbered = wanted.parse::<usize>().ok().and_then(|number| number.checked_sub(1));
+    match named(&wanted.trim().to_lowercase())
+        .or(numbered)
+        .filter(|column| columns.contains(column))
+    {
+        Some(column) => Ok(column),
+        None if names.is_empty() => {
+            bail!("it has no header, so --label must be from 1 to {}", columns.len())
+        }
+        None => bail!("it has no column {wanted:?}; its columns are {:.200}", names.join(", ")),
+    }
+}
+
+fn filled(row: &StringRecord) -> usize {
+    row.iter().filter(|cell| !cell.is_empty()).count()
+}
+
+fn is_data(row: &StringRecord) -> bool {
+    row.iter().filter_map(number).count() * 2 >= filled(row).max(2)
+}
+
+/// pandas numbers the columns that it has no names for.
+fn is_header(row: &StringRecord) -> bool {
+    let counts = row
+        .iter()
+        .filter(|cell| !cell.is_empty())
+        .zip(0..)
+        .take_while(|(cell, n)| *cell == n.to_string());
+    !is_data(row) || counts.count() >= filled(row).max(5) - 1
+}
+
+fn number(cell: &str) -> Option<f64> {
+    cell.replacen(',', ".", 1).parse().ok().filter(|value: &f64| value.is_finite())
+}
+
+/// Reads cells, and watches for commas that could be either decimal or between thousands.
+#[derive(Default)]
+struct Numbers {
+    may_have_commas: bool,
+    has_points: bool,
+    /// The first value with a comma.
+    comma: Option<String>,
+    /// Some comma can only be a decimal one.
+    proven: bool,
+}
+
+impl Numbers {
+    fn read(&mut self, cell: &str) -> anyhow::Result<f32> {
+        ensure!(!cell.is_empty(), "the value is missing");
+        let value = match cell.split_once(',') {
+            Some((whole, rest)) if self.may_have_commas => {
+                self.proven |=
+                    rest.len() != 3 || whole.len() > 4 || whole.trim_start_matches('-') == "0";
+                self.comma.get_or_insert_with(|| cell.into());
+                number(cell)
+            }
+            _ => cell.parse().ok(),
+        };
+        self.has_points |= cell.contains('.');
+        let value = value.map(|value| value as f32).filter(|value| value.is_finite());
+        value.with_context(|| format!("{:.60} is not a number", format!("{cell:?}")))
+    }
+
+    fn check(self) -> anyhow::Result<()> {
+        match self.comma {
+            Some(cell) if self.has_points || !self.proven => {
+                bail!(
+                    "the comma in {cell:?} may be decimal or between thousands; write numbers as 1234.5"
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Shoal's built-in programs. They use only the public API of [`shoal_collective`].
+
+pub mod bench;
+pub mod classify;
+pub mod data;

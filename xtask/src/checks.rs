@@ -1,0 +1,63 @@
+//! The lints, and the tests in the order of what they need.
+
+use std::process::Command;
+
+use anyhow::ensure;
+
+use crate::shell::{Run, cargo, command};
+use crate::{cluster, images, tools};
+
+const TEST: &str = "test --locked --workspace";
+
+pub fn lint() -> anyhow::Result<()> {
+    cargo("fmt --all --check").run()?;
+    cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    let python = tools::python()?;
+    for words in ["ruff check", "ruff format --check", "mypy"] {
+        Command::new(&python).arg("-m").args(words.split(' ')).run()?;
+    }
+    Ok(())
+}
+
+pub fn test(skip_nothing: bool) -> anyhow::Result<()> {
+    let mut skipped = Vec::new();
+    cargo(TEST).run()?;
+    match tools::python() {
+        Ok(python) => cargo(&format!("{TEST} --test pytorch -- --ignored"))
+            .env("SHOAL_E2E_PYTHON", python)
+            .run()?,
+        Err(error) => skipped.push(format!("the PyTorch tests: {error:#}")),
+    }
+    match tools::debian(&["dataset-fashion-mnist"]) {
+        Ok(()) => cargo(&format!("{TEST} --test fashion -- --ignored")).run()?,
+        Err(error) => skipped.push(format!("the Fashion-MNIST test: {error:#}")),
+    }
+    match cluster::check_host() {
+        Ok(()) => {
+            let was_up = cluster::is_up();
+            let outcome = cluster::up().and_then(|()| scenarios(None));
+            if !was_up {
+                cluster::down()?;
+            }
+            outcome?;
+        }
+        Err(error) => skipped.push(format!("the cluster scenarios: {error:#}")),
+    }
+    skipped.iter().for_each(|what| println!("SKIPPED {what}"));
+    ensure!(skipped.is_empty() || !skip_nothing, "some tests could not run");
+    Ok(())
+}
+
+pub fn scenarios(filter: Option<&str>) -> anyhow::Result<()> {
+    tools::debian(&["prometheus"])?;
+    let python = tools::python()?;
+    let mut test = cargo(&format!("{TEST} --test cluster -- --ignored --test-threads=1"));
+    // Cargo stays outside the cluster's network, and starts the test program inside it.
+    let host = command("rustc --print host-tuple").read()?.to_uppercase().replace('-', "_");
+    test.env(format!("CARGO_TARGET_{host}_RUNNER"), format!("{} exec", cluster::script().display()))
+        .env("SHOAL_E2E_POWER", format!("{} node", cluster::script().display()))
+        .env("SHOAL_E2E_PYTHON", python)
+        .env("SHOAL_E2E_TORCH_IMAGE", images::PYTHON)
+        .args(filter)
+        .run()
+}

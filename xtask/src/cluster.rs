@@ -1,0 +1,86 @@
+//! The test cluster: `e2e/cluster`, with Shoal installed.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{bail, ensure};
+
+use crate::shell::{Run, command, root};
+use crate::{images, tools};
+
+pub fn lab(words: &str) -> Command {
+    let mut lab = Command::new(script());
+    lab.args(words.split_whitespace()).env("LAB_TOOLS", tools()).env("LAB_STATE", state());
+    lab
+}
+
+pub fn script() -> PathBuf {
+    root().join("e2e/cluster")
+}
+
+pub fn tools() -> PathBuf {
+    std::env::var_os("LAB_TOOLS").map_or("/opt/shoal-lab".into(), Into::into)
+}
+
+fn state() -> PathBuf {
+    std::env::var_os("LAB_STATE").map_or("/var/cache/shoal-lab".into(), Into::into)
+}
+
+pub fn is_up() -> bool {
+    lab("exec true").works()
+}
+
+/// The error says why this machine cannot host the cluster.
+pub fn check_host() -> anyhow::Result<()> {
+    ensure!(tools::is_root(), "the cluster needs root");
+    ensure!(command("apt-get --version").works(), "the cluster needs Debian's packages");
+    ensure!(Path::new("/sys/fs/cgroup/memory").is_dir(), "the cluster needs cgroup v1");
+    ensure!(
+        command("unshare --net --pid --fork true").works(),
+        "the cluster needs to make namespaces"
+    );
+    if !tools().join("complete").exists() && !command("micromamba --version").works() {
+        bail!("the cluster needs micromamba, to install Kubernetes");
+    }
+    Ok(())
+}
+
+pub fn up() -> anyhow::Result<()> {
+    check_host()?;
+    lab("install").run()?;
+    if !is_up() {
+        lab("up --nodes 2").run()?;
+    }
+    let tag = images::load()?;
+    add_volume_for_etcd()?;
+    // etcd and the operator stay on node 1, so that tests can cut node 2.
+    lab("exec helm upgrade --install shoal charts/shoal --namespace shoal-system --create-namespace --wait")
+        .arg(format!("--set-string=image.tag={tag},etcd.image={}", images::ETCD))
+        .args(["operator", "etcd"].map(|part| format!(r"--set={part}.nodeSelector.kubernetes\.io/hostname=node1")))
+        .run()?;
+    println!("\nOn this cluster, put `e2e/cluster exec` before kubectl, helm and shoal.");
+    Ok(())
+}
+
+pub fn down() -> anyhow::Result<()> {
+    lab("down").run()
+}
+
+/// The cluster has no provisioner, so the chart's claim is given a volume made by hand.
+fn add_volume_for_etcd() -> anyhow::Result<()> {
+    let (folder, manifest) = (state().join("etcd-volume"), state().join("etcd-volume.yaml"));
+    fs::create_dir_all(&folder)?;
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o777))?;
+    let spec = format!(
+        "{{capacity: {{storage: 2Gi}}, accessModes: [ReadWriteOnce], hostPath: {{path: {folder:?}}}}}"
+    );
+    fs::write(
+        &manifest,
+        format!(
+            "apiVersion: v1\nkind: PersistentVolume\nmetadata: {{name: shoal-etcd}}\nspec: {spec}\n"
+        ),
+    )?;
+    lab("exec kubectl apply -f").arg(manifest).run()
+}

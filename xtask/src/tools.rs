@@ -1,0 +1,50 @@
+//! Installing what the checks need. Each call does nothing if its tool is there already.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+
+use crate::shell::{Run, command};
+
+pub fn is_root() -> bool {
+    command("id -u").read().is_ok_and(|id| id == "0")
+}
+
+pub fn debian(packages: &[&str]) -> anyhow::Result<()> {
+    let installed = |package: &&str| {
+        let state = command("dpkg-query -Wf ${db:Status-Status}").arg(package).output();
+        state.is_ok_and(|state| state.stdout == b"installed")
+    };
+    if packages.iter().all(installed) {
+        return Ok(());
+    }
+    ensure!(
+        is_root() && command("apt-get --version").works(),
+        "installing {packages:?} takes root and apt"
+    );
+    let apt = |words| command(&format!("apt-get -qq -o DPkg::Lock::Timeout=600 {words}"));
+    apt("update").run()?;
+    apt("install --no-install-recommends")
+        .args(packages)
+        .env("DEBIAN_FRONTEND", "noninteractive")
+        .run()
+}
+
+/// The interpreter of an environment that has `e2e/requirements.txt`. It is kept outside the
+/// checkout, since PyTorch takes gigabytes.
+pub fn python() -> anyhow::Result<PathBuf> {
+    let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let cache = cache
+        .or_else(|| Some(std::env::home_dir()?.join(".cache")))
+        .context("there is no home folder")?;
+    let environment = cache.join("shoal/python");
+    let python = environment.join("bin/python");
+    if !Command::new(&python).args(["-m", "pip", "--version"]).works() {
+        command("python3 -m venv --clear").arg(&environment).run()?;
+    }
+    Command::new(&python)
+        .args(["-m", "pip", "install", "--quiet", "-r", "e2e/requirements.txt"])
+        .run()?;
+    Ok(python)
+}
