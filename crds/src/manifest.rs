@@ -5,6 +5,7 @@
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use kube::Resource;
 use serde::de::DeserializeOwned;
+use serde_ignored::Path;
 use serde_json::Value;
 
 use crate::TrainingJob;
@@ -87,9 +88,7 @@ fn typed<T: DeserializeOwned>(
     prefix: &str,
     ignored: &mut Vec<String>,
 ) -> Result<T, String> {
-    // serde_ignored marks each `Option` on the path with a question mark.
-    let mut note =
-        |path: serde_ignored::Path<'_>| ignored.push(format!("{prefix}{path}").replace(".?", ""));
+    let mut note = |path: Path<'_>| ignored.push(format!("{prefix}{}", &spelled(&path)[1..]));
     serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note)).map_err(
         |error| {
             let reason =
@@ -99,6 +98,18 @@ fn typed<T: DeserializeOwned>(
             format!("{prefix}{}: {reason}{hint}", error.path())
         },
     )
+}
+
+/// As Kubernetes writes a path, with a dot in front.
+fn spelled(path: &Path<'_>) -> String {
+    match path {
+        Path::Root => String::new(),
+        Path::Seq { parent, index } => format!("{}[{index}]", spelled(parent)),
+        Path::Map { parent, key } => format!("{}.{key}", spelled(parent)),
+        Path::Some { parent }
+        | Path::NewtypeStruct { parent }
+        | Path::NewtypeVariant { parent } => spelled(parent),
+    }
 }
 
 fn name_mistake(job: &TrainingJob) -> Option<String> {

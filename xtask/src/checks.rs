@@ -58,6 +58,7 @@ pub fn scenarios(filter: Option<&str>) -> anyhow::Result<()> {
         .env("SHOAL_E2E_POWER", format!("{} node", cluster::script().display()))
         .env("SHOAL_E2E_PYTHON", python)
         .env("SHOAL_E2E_TORCH_IMAGE", images::PYTHON)
+        .env("SHOAL_E2E_BUSYBOX_IMAGE", "busybox:lab")
         .args(filter)
         .run()
 }

@@ -21,7 +21,8 @@ pub fn parse(bytes: &[u8], label: Option<&str>) -> anyhow::Result<Table> {
         |row: &StringRecord| !is_data(row) && (row.len() != width || filled(row) * 2 <= width);
     let mut rows =
         records(text, separator).skip_while(|row| row.as_ref().is_ok_and(is_title)).peekable();
-    let header = rows.next_if(|row| row.as_ref().is_ok_and(is_header)).transpose()?;
+    let header =
+        rows.next_if(|row| row.as_ref().is_ok_and(|row| is_header(row, label))).transpose()?;
     let names: Vec<_> = header.iter().flatten().map(str::to_lowercase).collect();
     // A column with no name is pandas' row number, or follows a separator that ends each line.
     let unnamed = |column: usize| names.get(column).is_some_and(String::is_empty);
@@ -37,11 +38,11 @@ pub fn parse(bytes: &[u8], label: Option<&str>) -> anyhow::Result<Table> {
     table.names = columns.iter().filter_map(|&column| names.get(column).cloned()).collect();
     for row in rows {
         let row = row?;
-        let line = row.position().map_or(0, |position| position.line());
-        ensure!(row.len() == width, "line {line} has {} values, not {width}", row.len());
+        let line = || line_of(&row, text);
+        ensure!(row.len() == width, "line {} has {} values, not {width}", line(), row.len());
         let place = |column: usize| match &header {
-            Some(header) => format!("line {line}, column {:?}", &header[column]),
-            None => format!("line {line}, column {}", column + 1),
+            Some(header) => format!("line {}, column {:?}", line(), &header[column]),
+            None => format!("line {}, column {}", line(), column + 1),
         };
         ensure!(
             !trailing || row[width - 1].is_empty(),
@@ -62,14 +63,26 @@ pub fn parse(bytes: &[u8], label: Option<&str>) -> anyhow::Result<Table> {
 
 fn records(text: &str, separator: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
     let mut builder = ReaderBuilder::new();
-    builder
-        .delimiter(separator)
-        .has_headers(false)
-        .flexible(true)
-        .trim(Trim::All)
-        .comment(Some(b'#'));
-    let rows = builder.from_reader(text.as_bytes()).into_records();
+    builder.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All);
+    // A run of spaces is one separator.
+    let squeeze = move |row: StringRecord| {
+        if separator != b' ' {
+            return row;
+        }
+        let mut cells: StringRecord = row.iter().filter(|cell| !cell.is_empty()).collect();
+        cells.set_position(row.position().cloned());
+        cells
+    };
+    let rows = builder.from_reader(text.as_bytes()).into_records().map(move |row| row.map(squeeze));
     rows.filter(|row| !row.as_ref().is_ok_and(|row| filled(row) == 0))
+}
+
+/// The reader's own count places a row at the empty lines above it.
+fn line_of(row: &StringRecord, text: &str) -> usize {
+    let start = row.position().map_or(0, |position| position.byte() as usize);
+    let rest = text.get(start..).unwrap_or_default().trim_start_matches(['\r', '\n']);
+    let above = &text[..text.len() - rest.len()];
+    1 + above.matches('\n').count().max(above.matches('\r').count())
 }
 
 /// The separator under which most rows agree on a width, and that width.
@@ -116,14 +129,18 @@ fn is_data(row: &StringRecord) -> bool {
     row.iter().filter_map(number).count() * 2 >= filled(row).max(2)
 }
 
-/// pandas numbers the columns that it has no names for.
-fn is_header(row: &StringRecord) -> bool {
-    let counts = row
-        .iter()
-        .filter(|cell| !cell.is_empty())
-        .zip(0..)
-        .take_while(|(cell, n)| *cell == n.to_string());
-    !is_data(row) || counts.count() >= filled(row).max(5) - 1
+/// A row with one word beside its label is data with a mistake in it. Names may also be numbers,
+/// such as pandas gives to columns that have none.
+fn is_header(row: &StringRecord, label: Option<&str>) -> bool {
+    let cells = || row.iter().filter(|cell| !cell.is_empty());
+    let words: Vec<_> = cells().filter(|cell| number(cell).is_none()).collect();
+    // A lone "y" is as likely to be a class, beside "n".
+    let label_names = || LABEL_NAMES.into_iter().filter(|&name| name != "y").chain(label);
+    let counted = cells().zip(0..).take_while(|(cell, count)| *cell == count.to_string()).count();
+    words.len() == filled(row)
+        || (words.len() > 2 && !is_data(row))
+        || words.iter().any(|word| label_names().any(|name| word.eq_ignore_ascii_case(name)))
+        || counted >= filled(row).max(5) - 1
 }
 
 fn number(cell: &str) -> Option<f64> {

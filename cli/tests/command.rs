@@ -1,0 +1,76 @@
+use std::process::Command;
+
+/// Whether it succeeded, and all that it printed.
+fn shoal(words: &str, manifest: &str) -> (bool, String) {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("job.yaml"), manifest).unwrap();
+    let mut shoal = Command::new(env!("CARGO_BIN_EXE_shoal"));
+    shoal
+        .args(words.split(' '))
+        .current_dir(&folder)
+        .env("KUBECONFIG", "none")
+        .env_remove("KUBERNETES_SERVICE_HOST");
+    let output = shoal.output().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+const DIGITS: &str = include_str!("../../examples/digits.yaml");
+
+#[test]
+fn validate_accepts_the_example() {
+    assert_eq!(shoal("validate job.yaml", DIGITS), (true, "TrainingJob digits is valid\n".into()));
+}
+
+#[test]
+fn bad_input_is_refused_with_its_cause() {
+    for (words, manifest, expected) in [
+        (
+            "validate job.yaml",
+            DIGITS.replace("replicas: 4", "replicas: 1"),
+            "spec.workers.minReplicas: must not",
+        ),
+        ("validate job.yaml", DIGITS.replace("args:", "arg:"), "containers[0].arg: unknown field"),
+        (
+            "validate job.yaml",
+            DIGITS.replace("shoal, workload", "torchrun, --standalone"),
+            "--standalone contradicts",
+        ),
+        ("validate none.yaml", String::new(), "cannot read none.yaml"),
+        ("run job.yaml", format!("{DIGITS}---\n{DIGITS}"), "has 2 TrainingJobs"),
+        ("run job.yaml -n 2", DIGITS.into(), "cannot be used with"),
+        ("run job.yaml --report no/where", DIGITS.into(), "cannot write no/where"),
+        ("run -n 0 -- true", String::new(), "replicas: must be between 1 and"),
+        ("run --name ../up -- true", String::new(), "metadata.name"),
+        ("status", String::new(), "add --local"),
+        ("status --local a", String::new(), "no job named \"a\""),
+        ("bench allreduce --sizes 3", String::new(), "a multiple of 4 bytes"),
+    ] {
+        let (succeeded, output) = shoal(words, &manifest);
+        assert!(!succeeded && output.contains(expected), "{words}: {output}");
+    }
+}
+
+#[test]
+fn bench_times_and_checks_each_collective() {
+    for words in [
+        "allreduce --shared",
+        "allreduce --transport tcp",
+        "broadcast",
+        "allgather --transport tcp --plain",
+    ] {
+        let (succeeded, output) =
+            shoal(&format!("bench {words} -n 3 --sizes 8,100K --sample-ms 1 --json"), "");
+        let rows: Vec<serde_json::Value> =
+            output.lines().map(|line| serde_json::from_str(line).expect(line)).collect();
+        assert!(
+            succeeded && rows.len() == 2 && rows[1]["bytes"] == 102_400 && rows[1]["ranks"] == 3,
+            "{output}"
+        );
+    }
+}
+
+#[test]
+fn a_workload_started_by_hand_is_a_world_of_one() {
+    let (succeeded, output) = shoal("workload classify --epochs 1", "");
+    assert!(succeeded && output.starts_with("training on 1 workers"), "{output}");
+}

@@ -1,0 +1,54 @@
+//! Scenarios on a real cluster of two or more nodes. `docs/testing.md` says how to run them.
+
+mod install;
+mod jobs;
+mod monitoring;
+mod pytorch;
+mod recovery;
+
+use serde_json::{Value, json};
+use shoal_e2e::cluster::{Job, Namespace};
+
+/// A pod spec that runs `command` in Shoal's image.
+fn running(command: &[&str]) -> Value {
+    json!({"containers": [{"name": "main", "command": command}]})
+}
+
+/// Training that outlasts any test and logs each step, with its pods spread over the nodes.
+fn endless(namespace: &Namespace, replicas: u32, min: u32) -> Job<'_> {
+    let mut pod = running(&[
+        "shoal",
+        "workload",
+        "classify",
+        "--epochs=10000",
+        "--pause-ms=40",
+        "--log-steps",
+    ]);
+    pod["topologySpreadConstraints"] = json!([{
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "DoNotSchedule",
+        "nodeTaintsPolicy": "Honor",
+        "labelSelector": {"matchLabels": {"e2e": "worker"}},
+    }]);
+    let job = namespace.submit(
+        "train",
+        json!({"workers": {"replicas": replicas, "minReplicas": min}}),
+        pod,
+    );
+    job.await_training(replicas.into());
+    job
+}
+
+/// The steps that a pod has begun, in order.
+fn steps(job: &Job<'_>, pod: &str) -> Vec<u64> {
+    let number = |line: &str| line.strip_prefix("step ")?.split(' ').next()?.parse().ok();
+    job.log(pod).lines().filter_map(number).collect()
+}
+
+/// How many steps a pod that has been there throughout has had to do again.
+fn repeated(job: &Job<'_>, pod: &str) -> u64 {
+    let steps = steps(job, pod);
+    assert!(steps.len() > 1);
+    steps.windows(2).map(|pair| (pair[0] + 1).saturating_sub(pair[1])).sum()
+}

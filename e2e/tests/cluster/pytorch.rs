@@ -1,0 +1,56 @@
+use std::process::Command;
+
+use serde_json::{Value, json};
+use shoal_e2e::cluster::{Namespace, output};
+use shoal_e2e::{python, source, until};
+
+/// A pod that runs `script` with PyTorch: in the image `SHOAL_E2E_TORCH_IMAGE`, which on the test
+/// cluster is empty and borrows this machine's Python.
+fn torch_pod(script: &str) -> Value {
+    let image = std::env::var("SHOAL_E2E_TORCH_IMAGE").expect("SHOAL_E2E_TORCH_IMAGE has PyTorch");
+    let (mut interpreter, mut borrowed) = ("python".to_owned(), Vec::new());
+    if image.ends_with(":lab") {
+        interpreter = python();
+        let folders = "import sys; print('/usr', sys.prefix, sys.base_prefix, sep='\\n')";
+        borrowed = output(Command::new(&interpreter).args(["-c", folders]), "")
+            .unwrap()
+            .lines()
+            .map(String::from)
+            .collect();
+        borrowed.retain(|folder| !folder.starts_with("/usr/"));
+        borrowed.sort();
+        borrowed.dedup();
+    }
+    let named = borrowed.iter().zip(0..).map(|(folder, number)| (folder, format!("host-{number}")));
+    let (volumes, mounts): (Vec<_>, Vec<_>) = named
+        .map(|(path, name)| {
+            (
+                json!({"name": name, "hostPath": {"path": path}}),
+                json!({"name": name, "mountPath": path, "readOnly": true}),
+            )
+        })
+        .unzip();
+    let command = json!([interpreter, "-c", script, "--steps=300", "--pause=0.02"]);
+    let env = json!([{"name": "USER", "value": "e2e"}]);
+    json!({"volumes": volumes, "containers": [{"name": "main", "image": image, "command": command, "env": env, "volumeMounts": mounts}]})
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn an_unchanged_ddp_script_survives_a_killed_process() {
+    let namespace = Namespace::new("privileged");
+    let script = std::fs::read_to_string(source("examples/ddp.py")).unwrap();
+    let job = namespace.submit("ddp", json!({"workers": {"replicas": 2}}), torch_pod(&script));
+    job.await_phase("Running");
+    let pods = job.pod_names();
+    until("training", || job.log(&pods[0]).contains("step 20:"));
+    namespace.shell(&pods[1], "kill -9 -1").unwrap();
+    let status = job.await_phase("Succeeded");
+    assert_eq!((&status["restarts"], &status["lastFailure"]["pod"]), (&json!(1), &json!(pods[1])));
+    let log = job.log(&pods[0]);
+    assert!(
+        job.pod_names() == pods
+            && log.matches("rank 0 of 2 starts").count() == 2
+            && log.contains("step 300:")
+    );
+}

@@ -1,0 +1,256 @@
+use std::collections::BTreeSet;
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+use shoal_control::{Crash, Failure, Outcome, View, Waiting};
+use shoal_core::env::ControlAddress;
+use shoal_crds::{Phase, TrainingJob};
+use shoal_plan::render::{self, Site};
+use shoal_plan::{NewPod, Plan, Pod, PodState, Refusal, Seen, names, needs_control, plan, roster};
+
+fn job_with(name: &str, replicas: u32, spec: Value) -> TrainingJob {
+    serde_json::from_value(json!({
+        "metadata": {"name": name, "namespace": "team", "uid": "u1", "generation": 1},
+        "spec": {"workers": {"replicas": replicas, "template": {"spec": spec}}},
+    }))
+    .unwrap()
+}
+
+fn job(replicas: u32) -> TrainingJob {
+    job_with(
+        "job",
+        replicas,
+        json!({"containers": [{"image": "mine", "command": ["python"], "args": ["a.py"]}]}),
+    )
+}
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::UNIX_EPOCH + SignedDuration::from_secs(second)
+}
+
+fn pods(count: u32) -> Vec<Pod> {
+    (0..count)
+        .map(|index| Pod {
+            state: PodState::Running,
+            ..Pod::new(format!("p{index}"), index, at(0))
+        })
+        .collect()
+}
+
+fn running(pods: &[Pod]) -> View {
+    let connected = pods.iter().map(|pod| pod.name.clone()).collect();
+    View { launched: true, ready: pods.len() as u32, connected, ..View::default() }
+}
+
+fn plan_at(second: i64, job: &TrainingJob, pods: &[Pod], view: View) -> Plan {
+    plan(job, &Seen { pods, control: Ok(view), refusal: None, now: at(second) })
+}
+
+fn created(plan: &Plan) -> Vec<u32> {
+    plan.create.iter().map(|pod| pod.index).collect()
+}
+
+#[test]
+fn thirty_deleted_pods_are_replaced_together_under_new_names() {
+    let first = plan_at(0, &job(30), &[], View::default());
+    let deleted =
+        |new: &NewPod| Pod { deleting: true, ..Pod::new(new.name.clone(), new.index, at(0)) };
+    let second =
+        plan_at(9, &job(30), &first.create.iter().map(deleted).collect::<Vec<_>>(), running(&[]));
+    assert_eq!((created(&second), second.delete.len()), ((0..30).collect(), 0));
+    let names: BTreeSet<_> =
+        first.create.iter().chain(&second.create).map(|pod| &pod.name).collect();
+    assert_eq!(names.len(), 60);
+}
+
+#[test]
+fn scaling_down_deletes_the_highest_indexes_and_a_duplicate_goes_too() {
+    let mut pods = pods(4);
+    pods.push(Pod::new("again".into(), 1, at(5)));
+    let plan = plan_at(9, &job(2), &pods, running(&pods));
+    assert_eq!(
+        (plan.delete, plan.create),
+        (vec!["p2".into(), "p3".into(), "again".into()], vec![])
+    );
+}
+
+#[test]
+fn a_lost_pod_is_replaced_away_from_its_node() {
+    let mut pods = pods(2);
+    pods[1].node = Some("dead".into());
+    let mut view = running(&pods);
+    (view.retired, view.ledger.lost) = (["p1".into()].into(), ["p1".into()].into());
+    let plan = plan_at(9, &job(2), &pods, view);
+    assert_eq!((&plan.delete[..], created(&plan)), (&["p1".into()][..], vec![1]));
+    assert_eq!(plan.create[0].avoid, ["dead".into()].into());
+}
+
+#[test]
+fn a_crashed_pod_stays_until_it_is_counted_but_an_evicted_one_is_free() {
+    let mut pods = pods(2);
+    pods[0].state = PodState::Crashed(Crash { reason: "ran out of memory".into(), log: vec![] });
+    pods[1].state = PodState::Ended(None);
+    assert_eq!(roster(&job(2), &pods).pods.keys().collect::<Vec<_>>(), ["p0"]);
+    assert_eq!(plan_at(9, &job(2), &pods, running(&pods)).delete, ["p1"]);
+    assert!(
+        plan_at(1, &job(2), &pods, running(&pods)).create.is_empty(),
+        "too soon after its creation"
+    );
+}
+
+#[test]
+fn nothing_is_written_when_nothing_has_changed_and_progress_is_spaced_out() {
+    let (mut job, pods) = (job(2), pods(2));
+    let at_step = |step| View { step, ..running(&pods) };
+    job.status = Some(plan_at(10, &job, &pods, at_step(5)).status);
+    let same =
+        |second, step| Some(plan_at(second, &job, &pods, at_step(step)).status) == job.status;
+    assert!(same(999, 5) && same(11, 6) && !same(12, 6));
+    let just_started = View { listening: true, ..View::default() };
+    assert_eq!(Some(plan_at(20, &job, &pods, just_started).status), job.status);
+}
+
+#[test]
+fn a_failed_job_names_the_cause_keeps_its_pods_and_never_runs_again() {
+    let (mut job, mut pods) = (job(2), pods(2));
+    let mut view = running(&pods);
+    let (reason, log) = ("exited with code 1".into(), vec!["ValueError: no".into()]);
+    view.ledger.last_failure =
+        Some(Failure { pod: "p1".into(), local_rank: Some(0), reason, log, step: 7 });
+    view.ledger.outcome = Some(Outcome::OutOfRestarts);
+    let plan = plan_at(9, &job, &pods, view);
+    let expected = "Worker 0 of pod p1 exited with code 1 after step 7, and maxRestarts (3) is spent. \
+        Its last line: ValueError: no";
+    assert_eq!((plan.status.phase, &*plan.status.message), (Phase::Failed, expected));
+    assert_eq!(
+        plan.events.iter().map(|event| event.reason).collect::<Vec<_>>(),
+        ["WorkerFailed", "Failed"]
+    );
+
+    job.status = Some(plan.status);
+    pods.iter_mut().for_each(|pod| pod.state = PodState::Ended(None));
+    pods[0].has_sidecars = true;
+    assert!(!needs_control(&job, &pods));
+    let plan = plan_at(99, &job, &pods, View::default());
+    assert_eq!((plan.delete.len(), plan.stop), (0, vec!["p0".into()]));
+    let plan = plan_at(99, &job, &[], View::default());
+    assert_eq!((plan.create.len(), Some(plan.status)), (0, job.status));
+}
+
+#[test]
+fn a_refused_pod_shows_in_the_status_and_only_a_bad_template_fails_the_job() {
+    for (is_final, phase) in [(false, Phase::Pending), (true, Phase::Failed)] {
+        let refusal = Some(Refusal { message: "exceeded quota".into(), is_final });
+        let plan =
+            plan(&job(1), &Seen { pods: &[], control: Ok(View::default()), refusal, now: at(0) });
+        assert!(
+            plan.status.phase == phase
+                && plan.status.message.contains("exceeded quota")
+                && plan.create.is_empty()
+        );
+    }
+}
+
+#[test]
+fn no_pod_is_touched_while_the_store_is_away() {
+    let control = Err(Some(Waiting::Store("no answer".into())));
+    let plan = plan(&job(1), &Seen { pods: &[], control, refusal: None, now: at(0) });
+    assert!(plan.create.is_empty() && plan.status.message.contains("store: no answer"));
+}
+
+fn observe(status: Value) -> Pod {
+    let pod = json!({
+        "metadata": {"name": "p", "labels": {names::INDEX_LABEL: "0"}, "creationTimestamp": at(0).to_string()},
+        "spec": {"containers": [{"name": "main"}, {"name": "sidecar"}]},
+        "status": status,
+    });
+    Pod::observe(&serde_json::from_value(pod).unwrap()).unwrap()
+}
+
+#[test]
+fn kubernetes_states_are_told_apart() {
+    let main = |state: Value| json!([{"name": "sidecar", "state": {"running": {}}}, {"name": "main", "state": state}]);
+    let ended =
+        |code: i32, reason: &str| main(json!({"terminated": {"exitCode": code, "reason": reason}}));
+    let condition =
+        |kind: &str, status: &str| json!({"type": kind, "status": status, "message": "why"});
+    let state = |status| format!("{:?}", observe(status).state);
+    for (status, expected) in [
+        (
+            json!({"containerStatuses": ended(137, "OOMKilled")}),
+            "Crashed(Crash { reason: \"ran out of memory",
+        ),
+        (json!({"containerStatuses": ended(0, "Completed")}), "Ended(None)"),
+        (json!({"containerStatuses": ended(255, "Unknown")}), "Ended(None)"),
+        (
+            json!({"phase": "Failed", "reason": "Evicted", "containerStatuses": ended(137, "Error")}),
+            "Ended(Some",
+        ),
+        (
+            json!({"conditions": [condition("DisruptionTarget", "True")], "containerStatuses": ended(1, "")}),
+            "Ended(Some",
+        ),
+        (json!({"phase": "Failed", "initContainerStatuses": ended(2, "Error")}), "Crashed"),
+        (
+            json!({"conditions": [condition("PodScheduled", "False")]}),
+            "Pending(Some(\"cannot be scheduled: why",
+        ),
+        (
+            json!({"containerStatuses": main(json!({"waiting": {"reason": "ErrImagePull"}}))}),
+            "Pending(Some(\"cannot start",
+        ),
+    ] {
+        assert!(state(status.clone()).starts_with(expected), "{}", state(status));
+    }
+    assert!(observe(json!({"conditions": [condition("Ready", "False"), condition("ContainersReady", "True")]})).doubted);
+    assert!(!observe(json!({"conditions": [condition("Ready", "False"), condition("ContainersReady", "False")]})).doubted);
+}
+
+fn rendered(job: &TrainingJob) -> Value {
+    let control = ControlAddress { address: "operator:1".into(), public_key: "public".into() };
+    let site = Site { image: "shoal:1".into(), pull_policy: "Never".into(), control };
+    render::pod(job, &plan_at(0, job, &[], View::default()).create[0], &site, "secret")
+}
+
+#[test]
+fn the_agent_is_copied_into_other_images_only() {
+    let spec = &rendered(&job(1))["spec"];
+    assert_eq!(spec["containers"][0]["command"], json!(["/.shoal/shoal-agent", "--"]));
+    assert_eq!(spec["containers"][0]["args"], json!(["python", "a.py"]));
+    assert_eq!(spec["initContainers"][0]["resources"]["limits"]["memory"], "64Mi");
+    assert_eq!(spec["automountServiceAccountToken"], false);
+
+    let mounts = json!([{"name": "mine", "mountPath": "/dev/shm/"}]);
+    let spec = &rendered(&job_with(
+        "job",
+        1,
+        json!({"containers": [{"args": ["status"], "volumeMounts": mounts}]}),
+    ))["spec"];
+    assert_eq!(spec["containers"][0]["args"], json!(["shoal", "status"]));
+    assert!(spec["initContainers"].is_null() && !spec.to_string().contains("shoal-shm"));
+}
+
+#[test]
+fn a_template_of_the_wrong_shape_is_left_for_the_api_server_to_name() {
+    let spec = json!({"volumes": "none", "affinity": 3, "containers": [{"command": ["a"], "env": {"A": "1"}}]});
+    let pod = rendered(&job_with("job", 1, spec));
+    assert_eq!(
+        (&pod["spec"]["volumes"], &pod["spec"]["containers"][0]["env"]),
+        (&json!("none"), &json!({"A": "1"}))
+    );
+}
+
+#[test]
+fn the_longest_names_are_shortened_and_stay_distinct() {
+    let named = |last| {
+        let job = job_with(
+            &format!("{}{last}", "a.".repeat(126)),
+            1,
+            json!({"containers": [{"command": ["a"]}]}),
+        );
+        [names::job_label(&job), names::pod(&job, 9999, ""), names::secret(&job, "key")]
+    };
+    for (one, other) in named('x').iter().zip(named('y')) {
+        assert!(one.len() <= 63 && *one != other && !one.contains(".-"), "{one}");
+    }
+}
