@@ -111,10 +111,10 @@ impl Namespace {
 
 impl Drop for Namespace {
     fn drop(&mut self) {
-        if std::thread::panicking() {
+        if std::thread::panicking() && self.is_own {
             for words in [
                 "get trainingjobs,pods -o wide",
-                "get events",
+                "get events --field-selector involvedObject.kind=TrainingJob",
                 "logs -l shoal.dev/job --prefix --tail=8",
             ] {
                 eprintln!("{}", self.try_kubectl(words, "").unwrap_or_else(|error| error));

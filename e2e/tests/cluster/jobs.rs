@@ -209,7 +209,7 @@ fn any_image_runs_with_a_long_name_and_a_sidecar_that_never_exits() {
         namespace.submit(&name, json!({"workers": {"replicas": 2, "processesPerPod": 2}}), pod);
     job.await_phase("Succeeded");
     until("the sidecars to stop", || {
-        job.pods().iter().all(|pod| pod["status"]["phase"] != "Running")
+        job.pods().iter().all(|pod| pod["status"]["phase"] == "Failed")
     });
     assert!(job.log(&job.pod_names()[1]).contains("[1] rank 3 of 4"));
 }
@@ -241,5 +241,5 @@ fn collectives_span_shared_memory_and_tcp() {
     let job =
         namespace.submit("bench", json!({"workers": {"replicas": 3, "processesPerPod": 2}}), pod);
     job.await_phase("Succeeded");
-    assert!(job.log(&job.pod_names()[0]).contains(r#""bytes":4194304,"ranks":6"#));
+    until("its log", || job.log(&job.pod_names()[0]).contains(r#""bytes":4194304,"ranks":6"#));
 }

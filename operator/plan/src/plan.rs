@@ -101,8 +101,12 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
             .collect()
     };
     if has_ended(job) {
-        // The pods are kept for their logs. Those that never started have none.
-        plan.delete = names(&|pod| matches!(pod.state, PodState::Pending(_)));
+        // The pods are kept for their logs, unless they cannot start. One that is merely pending
+        // may have run already, since a short job can end before its kubelet reports.
+        plan.delete = names(&|pod| match &pod.state {
+            PodState::Pending(obstacle) => obstacle.is_some() || pod.node.is_none(),
+            _ => false,
+        });
         plan.stop = names(&|pod| pod.has_stopped() && pod.has_sidecars);
     } else if let Ok(view) = &seen.control
         && !plan.status.phase.is_final()

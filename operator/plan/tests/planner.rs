@@ -138,6 +138,17 @@ fn a_failed_job_names_the_cause_keeps_its_pods_and_never_runs_again() {
 }
 
 #[test]
+fn a_finished_job_deletes_only_the_pods_that_cannot_start() {
+    let (mut job, mut pods) = (job(3), pods(3));
+    job.status = Some(shoal_plan::failed(<_>::default(), "over", at(0)));
+    (pods[0].state, pods[0].node) = (PodState::Pending(None), Some("node".into()));
+    (pods[1].state, pods[1].node) =
+        (PodState::Pending(Some("no image".into())), Some("node".into()));
+    pods[2].state = PodState::Pending(None);
+    assert_eq!(plan_at(1, &job, &pods, View::default()).delete, ["p1", "p2"]);
+}
+
+#[test]
 fn a_refused_pod_shows_in_the_status_and_only_a_bad_template_fails_the_job() {
     for (is_final, phase) in [(false, Phase::Pending), (true, Phase::Failed)] {
         let refusal = Some(Refusal { message: "exceeded quota".into(), is_final });

@@ -1,0 +1,25 @@
+"""Time Shoal beside its rivals, in one run on this machine. `cargo xtask bench` calls this."""
+
+import argparse
+
+import collectives
+import pods
+import recovery
+
+SUITES = {"collectives": collectives, "recovery": recovery, "pods": pods}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="cargo xtask bench", description=__doc__)
+    suites = parser.add_subparsers(required=True)
+    for name, module in SUITES.items():
+        suite = suites.add_parser(name, help=module.__doc__)
+        suite.add_argument("--rounds", type=int, default=5, help="figures are medians over these")
+        suite.set_defaults(main=module.main)
+        module.add_arguments(suite)
+    arguments = parser.parse_args()
+    arguments.main(arguments)
+
+
+if __name__ == "__main__":
+    main()
