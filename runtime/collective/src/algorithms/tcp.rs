@@ -15,6 +15,8 @@ use super::{part, pieces};
 const SMALL_BYTES: usize = 64 << 10;
 /// Large calls go a segment at a time, so that what one phase wrote is in cache for the next.
 const SEGMENT_BYTES_PER_HOST: usize = 512 << 10;
+/// From this size, not copying saves more than the barriers that it needs.
+const LENT_BYTES_PER_HOST: usize = 256 << 10;
 
 type Leg = Option<(usize, Range<usize>)>;
 
@@ -78,7 +80,11 @@ impl Cube {
 
     /// The opening of a call that goes on elsewhere. Two hosts need none, as they have one link.
     fn agree(mesh: &mut Mesh) -> Result<(), Error> {
-        if mesh.size() == 2 { Ok(()) } else { Self::spread(mesh, &mut [], None, |_| 0..0) }
+        if mesh.size() == 2 { Ok(()) } else { Self::barrier(mesh) }
+    }
+
+    fn barrier(mesh: &mut Mesh) -> Result<(), Error> {
+        Self::spread(mesh, &mut [], None, |_| 0..0)
     }
 }
 
@@ -89,21 +95,42 @@ pub fn allreduce(mesh: &mut Mesh, data: &mut [u8], reducer: Reducer) -> Result<(
     if len <= SMALL_BYTES {
         return Cube::spread(mesh, data, Some(fold), |_| 0..len);
     }
-    if !hosts.is_power_of_two() {
+    // Halving ends in a swap in place, which cannot be lent.
+    let halving = hosts.is_power_of_two() && !is_lent(mesh, len);
+    if !halving {
         Cube::agree(mesh)?;
     }
-    for segment in pieces(0..len, SEGMENT_BYTES_PER_HOST * hosts) {
-        if hosts == 2 {
-            Cube::spread(mesh, data, Some(fold), |_| segment.clone())?;
-        } else if hosts.is_power_of_two() {
-            halve(mesh, data, fold, segment, 1)?;
-        } else {
+    lending(mesh, len, |mesh| {
+        pieces(0..len, SEGMENT_BYTES_PER_HOST * hosts).try_for_each(|segment| {
+            if halving {
+                return halve(mesh, data, fold, segment, 1);
+            }
+            // A part that was sent is next written when its result comes, so the peer has had it.
             let me = mesh.me();
             ring(mesh, data, Some(fold), me, |host| part(&segment, hosts, host))?;
-            ring(mesh, data, None, me + 1, |host| part(&segment, hosts, host))?;
-        }
+            ring(mesh, data, None, me + 1, |host| part(&segment, hosts, host))
+        })
+    })
+}
+
+fn is_lent(mesh: &Mesh, len: usize) -> bool {
+    mesh.can_lend() && len >= LENT_BYTES_PER_HOST * mesh.size()
+}
+
+/// Does `work` on `len` bytes, without copying what it sends if that is worth two barriers.
+///
+/// After the first, every peer has the bytes. The second is for a host that gives up during the
+/// first and reuses its buffer: a slower peer that read the changed bytes then cannot finish.
+fn lending(
+    mesh: &mut Mesh,
+    len: usize,
+    work: impl FnOnce(&mut Mesh) -> Result<(), Error>,
+) -> Result<(), Error> {
+    if !is_lent(mesh, len) {
+        return work(mesh);
     }
-    Ok(())
+    mesh.lend(work)?;
+    Cube::barrier(mesh).and_then(|()| Cube::barrier(mesh))
 }
 
 /// Hands half of `whole` to the host `span` away, reduces the other half with the rest of the
@@ -156,28 +183,30 @@ pub fn allgather(
     data: &mut [u8],
     owned: impl Fn(Range<usize>) -> Range<usize>,
 ) -> Result<(), Error> {
-    if data.len() <= SMALL_BYTES || mesh.size().is_power_of_two() {
-        return Cube::spread(mesh, data, None, owned);
-    }
-    Cube::agree(mesh)?;
-    ring(mesh, data, None, mesh.me(), |host| owned(host..host + 1))
+    lending(mesh, data.len(), |mesh| {
+        if data.len() <= SMALL_BYTES || mesh.size().is_power_of_two() {
+            return Cube::spread(mesh, data, None, owned);
+        }
+        Cube::agree(mesh)?;
+        ring(mesh, data, None, mesh.me(), |host| owned(host..host + 1))
+    })
 }
 
 pub fn broadcast(mesh: &mut Mesh, data: &mut [u8], root: usize) -> Result<(), Error> {
     let len = data.len();
-    if len <= SMALL_BYTES || mesh.size() == 2 {
-        return Cube::spread(
-            mesh,
-            data,
-            None,
-            |hosts| if hosts.contains(&root) { 0..len } else { 0..0 },
-        );
-    }
-    Cube::agree(mesh)?;
-    // A chain from the root, in which each host passes on one piece while it takes the next.
+    lending(mesh, len, |mesh| {
+        if len > SMALL_BYTES && mesh.size() > 2 {
+            return Cube::agree(mesh).and_then(|()| chain(mesh, data, root));
+        }
+        Cube::spread(mesh, data, None, |hosts| if hosts.contains(&root) { 0..len } else { 0..0 })
+    })
+}
+
+/// From the root around the ring. Each host passes on one piece while it takes the next.
+fn chain(mesh: &mut Mesh, data: &mut [u8], root: usize) -> Result<(), Error> {
     let (before, after) = neighbours(mesh);
     let mut send = None;
-    for piece in pieces(0..len, SEGMENT_BYTES_PER_HOST) {
+    for piece in pieces(0..data.len(), SEGMENT_BYTES_PER_HOST) {
         let receive = (mesh.me() != root).then(|| (before, piece.clone()));
         mesh.exchange(data, &Exchange { send, receive, fold: None })?;
         send = (after != root).then_some((after, piece));

@@ -35,6 +35,8 @@ pub struct Outgoing {
     /// How far into the current frame, header included, the pipe has got.
     in_frame: usize,
     framed: bool,
+    /// The payload stays as it is until the peer has it, so it need not be copied.
+    lent: bool,
     pub done: bool,
 }
 
@@ -80,7 +82,10 @@ impl Link {
         } else if !state.framed {
             let (header, payload) = state.rest_of_frame(tag, data);
             let header = &header[state.in_frame.min(HEADER_BYTES)..];
-            count = self.pipe.write(&[IoSlice::new(header), IoSlice::new(payload)])?;
+            count = match state.lent {
+                true => self.pipe.lend(header, payload)?,
+                false => self.pipe.write(&[IoSlice::new(header), IoSlice::new(payload)])?,
+            };
             let whole = count == header.len() + payload.len();
             state.taken += count.saturating_sub(header.len());
             state.in_frame = if whole { 0 } else { state.in_frame + count };
@@ -196,6 +201,10 @@ impl Link {
 }
 
 impl Outgoing {
+    pub fn new(lent: bool) -> Self {
+        Self { lent, ..Self::default() }
+    }
+
     fn rest_of_frame<'a>(&self, tag: Tag, data: &'a [u8]) -> ([u8; HEADER_BYTES], &'a [u8]) {
         let start = self.taken - self.in_frame.saturating_sub(HEADER_BYTES);
         let len = FRAME_BYTES.min(data.len() - start);

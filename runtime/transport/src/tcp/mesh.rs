@@ -31,6 +31,13 @@ pub struct Exchange<'a> {
     pub fold: Option<Fold<'a>>,
 }
 
+impl Exchange<'_> {
+    #[inline]
+    fn is_in_place(&self) -> bool {
+        matches!((&self.send, &self.receive), (Some((_, a)), Some((_, b))) if a == b)
+    }
+}
+
 /// A worker's links to the peers of its epoch.
 pub struct Mesh {
     connector: Connector,
@@ -39,6 +46,7 @@ pub struct Mesh {
     tag: Tag,
     links_from: Epoch,
     spins: u32,
+    lending: bool,
 }
 
 struct Peer {
@@ -57,6 +65,7 @@ impl Mesh {
             tag: Tag { epoch: 0, sequence: 0, signature: [0; 2] },
             links_from: Epoch::NONE,
             spins: 0,
+            lending: false,
         })
     }
 
@@ -100,13 +109,28 @@ impl Mesh {
         self.tag = Tag { sequence: self.tag.sequence.wrapping_add(1), signature, ..self.tag };
     }
 
+    /// Whether [`Self::lend`] saves anything. It is the same for all of a job's workers.
+    #[inline]
+    pub fn can_lend(&self) -> bool {
+        !self.connector.shared.settings.encrypt
+    }
+
+    /// Within `work`, what is sent is not copied, unless an exchange receives into the same range.
+    /// It may be read at any time until the peer has it, and must not change before then.
+    pub fn lend<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.lending = true;
+        let result = work(self);
+        self.lending = false;
+        result
+    }
+
     pub fn exchange(&mut self, data: &mut [u8], exchange: &Exchange<'_>) -> Result<(), Error> {
         let Exchange { send, receive, .. } = exchange;
         let peers = send.iter().chain(receive).map(|&(peer, _)| peer);
         if peers.clone().any(|peer| self.peers[peer].link.is_none()) {
             self.connect(&peers.collect::<Vec<_>>())?;
         }
-        let mut outgoing = Outgoing::default();
+        let mut outgoing = Outgoing::new(self.lending && !exchange.is_in_place());
         let outcome = self.pump(data, exchange, &mut outgoing);
         if let (Err(_), Some((peer, range))) = (&outcome, send) {
             let tag = self.tag;
@@ -122,12 +146,12 @@ impl Mesh {
     fn pump(
         &mut self,
         data: &mut [u8],
-        Exchange { send, receive, fold }: &Exchange<'_>,
+        exchange: &Exchange<'_>,
         outgoing: &mut Outgoing,
     ) -> Result<(), Error> {
-        let tag = self.tag;
+        let (Exchange { send, receive, fold }, tag) = (exchange, self.tag);
         let mut incoming = Incoming::default();
-        let in_place = matches!((send, receive), (Some((_, a)), Some((_, b))) if a == b);
+        let in_place = exchange.is_in_place();
         let mut patience = Patience::new(self.spins);
         loop {
             let mut moved = false;

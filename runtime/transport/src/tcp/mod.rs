@@ -6,6 +6,7 @@
 mod connect;
 mod frame;
 mod link;
+mod loan;
 mod mesh;
 mod pipe;
 

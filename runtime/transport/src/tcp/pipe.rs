@@ -1,5 +1,6 @@
 //! A byte stream that never blocks, encrypted or not. Reads and writes return 0 for "not now".
 
+use std::cell::OnceCell;
 use std::io::{self, BufReader, ErrorKind, IoSlice, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
@@ -8,9 +9,11 @@ use std::time::Duration;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, sockopt};
 
 use super::frame::FRAME_BYTES;
+use super::loan::Loan;
 
 pub enum Pipe {
-    Plain(TcpStream),
+    /// The loan is made on first use, and is then absent only if it cannot be.
+    Plain(TcpStream, OnceCell<Option<Loan>>),
     /// rustls asks for one record at a time, so its reads are buffered.
     Encrypted(Box<rustls::Connection>, BufReader<TcpStream>),
 }
@@ -23,13 +26,17 @@ impl Pipe {
         timeout: Duration,
     ) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
+        // Loopback has no congestion, so pacing, as BBR does it, only adds timers.
+        if socket.local_addr()?.ip().is_loopback() {
+            let _ = sockopt::set_tcp_congestion(&socket, "reno");
+        }
         let probe_every = (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600));
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, probe_every)?;
         sockopt::set_tcp_keepintvl(&socket, probe_every)?;
         sockopt::set_tcp_keepcnt(&socket, 4)?;
         Ok(match tls {
-            None => Self::Plain(socket),
+            None => Self::Plain(socket, OnceCell::new()),
             Some(mut tls) => {
                 tls.set_buffer_limit(Some(FRAME_BYTES / 2));
                 Self::Encrypted(Box::new(tls), BufReader::with_capacity(FRAME_BYTES / 2, socket))
@@ -39,7 +46,7 @@ impl Pipe {
 
     pub fn socket(&self) -> &TcpStream {
         match self {
-            Self::Plain(socket) => socket,
+            Self::Plain(socket, _) => socket,
             Self::Encrypted(_, socket) => socket.get_ref(),
         }
     }
@@ -50,7 +57,7 @@ impl Pipe {
             return Ok(0);
         }
         match self {
-            Self::Plain(socket) => or_zero(Quiet(socket).write_vectored(parts)),
+            Self::Plain(socket, _) => or_zero(Quiet(socket).write_vectored(parts)),
             Self::Encrypted(tls, _) => {
                 let taken = tls.writer().write_vectored(parts)?;
                 self.flush().map(|_| taken)
@@ -58,10 +65,31 @@ impl Pipe {
         }
     }
 
+    /// Like [`Self::write`], but `payload` may still be read until the peer has it.
+    pub fn lend(&mut self, header: &[u8], payload: &[u8]) -> io::Result<usize> {
+        if let Self::Plain(socket, loan) = self {
+            loan.get_or_init(|| Loan::new().ok());
+            if let Some(Some(loan)) = loan.get_mut() {
+                let taken =
+                    if loan.flush(socket)? { loan.lend(header, payload)? } else { return Ok(0) };
+                return loan.flush(socket).map(|_| taken);
+            }
+        }
+        self.write(&[IoSlice::new(header), IoSlice::new(payload)])
+    }
+
     /// True once the kernel has everything that was written.
     #[inline]
     pub fn flush(&mut self) -> io::Result<bool> {
-        let Self::Encrypted(tls, socket) = self else { return Ok(true) };
+        let (tls, socket) = match self {
+            Self::Plain(socket, loan) => {
+                return loan
+                    .get_mut()
+                    .and_then(Option::as_mut)
+                    .map_or(Ok(true), |loan| loan.flush(socket));
+            }
+            Self::Encrypted(tls, socket) => (tls, socket),
+        };
         while tls.wants_write() {
             if or_zero(tls.write_tls(&mut Quiet(socket.get_ref())))? == 0 {
                 return Ok(false);
@@ -74,7 +102,7 @@ impl Pipe {
     #[inline]
     pub fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         match self {
-            Self::Plain(socket) => {
+            Self::Plain(socket, _) => {
                 let read = rustix::net::recv(socket, into, RecvFlags::empty());
                 some_or_closed(read.map(|(count, _)| count).map_err(Into::into))
             }
@@ -128,7 +156,7 @@ impl Write for Quiet<'_> {
 }
 
 #[inline]
-fn or_zero(result: io::Result<usize>) -> io::Result<usize> {
+pub fn or_zero(result: io::Result<usize>) -> io::Result<usize> {
     match result {
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
             Ok(0)
