@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use shoal_tensor::Reducer;
-use shoal_transport::shm::{Circle, Place, STAGE_BYTES};
+use shoal_tensor::{Reducer, refill};
+use shoal_transport::shm::{CELL_BYTES, Circle, Place, STAGE_BYTES};
 use shoal_transport::{Error, Signature};
 
-use super::{LINE, part, pieces};
+use super::{part, pieces};
 
 /// Up to this many bytes read by each worker, one meeting beats sharing the work out.
 const ONE_MEETING_BYTES: usize = 16 << 10;
-/// Data passes through the stages in pieces that stay in cache.
-const PIECE_BYTES: usize = STAGE_BYTES;
+/// Up to this size, data travels fastest beside the meeting's stamp.
+const TINY_BYTES: usize = 40;
 /// With more than two workers, each block is read several times, so it should stay in L1.
 const BLOCK_BYTES: usize = 8 << 10;
 
@@ -22,12 +22,20 @@ pub fn allreduce(
     data: &mut [u8],
     reducer: Reducer,
 ) -> Result<(), Error> {
-    if data.len() * (circle.size() - 1) <= ONE_MEETING_BYTES {
-        everyone_reduces(circle, call, data, reducer)?;
-    } else if lend(circle, call, data)? {
-        reduce_in_place(circle, call, data, reducer)?;
+    let (len, size) = (data.len(), circle.size());
+    if len * (size - 1) > ONE_MEETING_BYTES {
+        match lend(circle, call, data)? {
+            true => reduce_in_place(circle, call, data, reducer)?,
+            false => reduce_through_cells(circle, call, data, reducer)?,
+        }
+    } else if size == 2 && len > TINY_BYTES {
+        let peer = 1 - circle.me();
+        circle.cell(peer)[..len].copy_from_slice(data);
+        circle.swap(call)?;
+        // Writing the result back takes the cache lines over, ready for the next call.
+        reducer.merge(data, &mut circle.cell(peer)[..len]);
     } else {
-        reduce_through_stages(circle, call, data, reducer)?;
+        everyone_reduces(circle, call, data, reducer)?;
     }
     circle.confirm()
 }
@@ -73,7 +81,7 @@ fn lend(circle: &mut Circle, call: Signature, data: &[u8]) -> Result<bool, Error
     Ok(true)
 }
 
-/// Each worker reduces its part of all the buffers, and writes the result to all of them.
+/// Each worker reduces its part of all the buffers.
 fn reduce_in_place(
     circle: &mut Circle,
     call: Signature,
@@ -81,51 +89,59 @@ fn reduce_in_place(
     reducer: Reducer,
 ) -> Result<(), Error> {
     let share = part(&(0..data.len()), circle.size(), circle.me());
-    let block_bytes = if circle.size() == 2 { data.len() } else { BLOCK_BYTES };
-    for block in pieces(share, block_bytes) {
-        let own = &mut data[block.clone()];
-        let last = circle.others().next_back().expect("a circle of one makes no calls");
-        let rest = circle.others().filter(|&peer| peer != last);
-        for peer in rest.clone() {
-            reducer.fold(own, circle.borrowed(peer, block.clone()));
-        }
-        reducer.merge(own, circle.borrowed(last, block.clone()));
-        for peer in rest {
-            circle.borrowed(peer, block.clone()).copy_from_slice(own);
-        }
-    }
+    let start = share.start;
+    merge_all(circle, &mut data[share], reducer, |circle, peer, block| {
+        circle.borrowed(peer, start + block.start..start + block.end)
+    });
     circle.meet(call)
 }
 
-/// Each worker reduces its part of every piece. A stage has a cell for each worker: the owner's
-/// holds its result for the last piece, and each other holds that worker's part of this one.
-fn reduce_through_stages(
+/// Each worker reduces its part of every piece. The cells bring it the others' data for that part,
+/// and take the result back.
+fn reduce_through_cells(
     circle: &mut Circle,
     call: Signature,
     data: &mut [u8],
     reducer: Reducer,
 ) -> Result<(), Error> {
     let (me, size) = (circle.me(), circle.size());
-    let cell_bytes = PIECE_BYTES / size / LINE * LINE;
-    let cell =
-        |worker: usize, part: &Range<usize>| worker * cell_bytes..worker * cell_bytes + part.len();
     let mut previous = 0..0;
-    for piece in pieces(0..data.len(), cell_bytes * size).chain(std::iter::once(0..0)) {
-        let stage = circle.outbox(PIECE_BYTES);
-        for worker in 0..size {
-            let part = part(if worker == me { &previous } else { &piece }, size, worker);
-            stage[cell(worker, &part)].copy_from_slice(&data[part]);
-        }
-        circle.meet(call)?;
-        let share = part(&piece, size, me);
+    for piece in
+        pieces(0..data.len(), CELL_BYTES * size).chain(std::iter::once(data.len()..data.len()))
+    {
+        let (earlier, later) = data.split_at_mut(piece.start);
         for peer in circle.others() {
-            let (stage, result) = (circle.inbox(peer, PIECE_BYTES), part(&previous, size, peer));
-            data[result.clone()].copy_from_slice(&stage[cell(peer, &result)]);
-            reducer.fold(&mut data[share.clone()], &stage[cell(me, &share)]);
+            let (result, next) = (part(&previous, size, peer), part(&(0..piece.len()), size, peer));
+            refill(circle.cell(peer), &mut earlier[result], &later[next]);
+        }
+        if !piece.is_empty() {
+            circle.swap(call)?;
+            let share = &mut data[part(&piece, size, me)];
+            merge_all(circle, share, reducer, |circle, peer, block| &mut circle.cell(peer)[block]);
+            circle.swap(call)?;
         }
         previous = piece;
     }
     Ok(())
+}
+
+/// Reduces `own` with each peer's counterpart, and leaves the result in all of them.
+fn merge_all(
+    circle: &mut Circle,
+    own: &mut [u8],
+    reducer: Reducer,
+    theirs: impl Fn(&mut Circle, usize, Range<usize>) -> &mut [u8],
+) {
+    let mut rest = circle.others();
+    let last = rest.next_back().expect("a circle of one makes no calls");
+    for block in
+        pieces(0..own.len(), if circle.size() == 2 { own.len().max(1) } else { BLOCK_BYTES })
+    {
+        let own = &mut own[block.clone()];
+        rest.clone().for_each(|peer| reducer.fold(own, theirs(circle, peer, block.clone())));
+        reducer.merge(own, theirs(circle, last, block.clone()));
+        rest.clone().for_each(|peer| theirs(circle, peer, block.clone()).copy_from_slice(own));
+    }
 }
 
 /// Gives every worker the range of `data` that each other one `owns`.
@@ -136,8 +152,7 @@ pub fn share(
     owns: impl Fn(usize) -> Range<usize>,
 ) -> Result<(), Error> {
     let longest = (0..circle.size()).map(|worker| owns(worker).len()).max().unwrap_or(0);
-    // Shorter pieces let the readers begin sooner.
-    for window in pieces(0..longest.max(1), PIECE_BYTES / 4) {
+    for window in pieces(0..longest.max(1), STAGE_BYTES) {
         let piece = |worker| {
             let owned = owns(worker);
             owned.end.min(owned.start + window.start)..owned.end.min(owned.start + window.end)

@@ -7,6 +7,10 @@
 //! Nobody can pass a meeting before all have reached it, so a stage is read to the end before its
 //! owner, two meetings later, fills it again. That breaks only when an owner gives the epoch up.
 //! It says so first, and [`Circle::confirm`] then voids whatever was read.
+//!
+//! Each pair of workers also has two cells, which they trade at a [`Circle::swap`]. A worker writes
+//! to the cell that it has just read, so a cache line changes cores once where a stage's does twice.
+//! Cells are made anew for each epoch, because a straggler may still write to the old ones.
 
 use std::collections::HashMap;
 use std::io;
@@ -18,11 +22,12 @@ use memmap2::MmapRaw;
 use rustix::thread::futex;
 use shoal_core::{Epoch, MemoryAddress, WorkerId};
 
-use super::buffer::{Extent, Place};
+use super::buffer::{Extent, Place, SharedBuffer};
 use super::memory::{INLINE_BYTES, Mailbox, Memory, Region, STAGE_BYTES, Slot, map_range};
 use crate::patience::Patience;
 use crate::{Alarm, Error, Signature};
 
+pub const CELL_BYTES: usize = 64 << 10;
 const SPINS: u32 = 200;
 /// Peers' buffers that stay mapped. Linux allows a process 65,530 mappings by default.
 const MAPPED_BUFFERS: usize = 8192;
@@ -37,6 +42,10 @@ pub struct Circle {
     /// The last meeting's stamp: the epoch above a count.
     stamp: u64,
     spins: u32,
+    /// One for each worker, from the first epoch on.
+    cells: Option<SharedBuffer<[u8; CELL_BYTES]>>,
+    /// This worker holds the peers' cells, and they its.
+    swapped: bool,
 }
 
 struct Peer {
@@ -45,11 +54,23 @@ struct Peer {
     buffers: HashMap<Extent, MmapRaw>,
     /// The slice that it lent for the current call.
     lent: Range<usize>,
+    /// Its cell for this worker, from the epoch's first swap on.
+    cell: Option<MmapRaw>,
 }
 
 impl Circle {
     pub fn new(memory: Arc<Memory>, alarm: Arc<Alarm>) -> Self {
-        Self { memory, alarm, epoch: Epoch::NONE, me: 0, peers: vec![None], stamp: 0, spins: 0 }
+        Self {
+            memory,
+            alarm,
+            epoch: Epoch::NONE,
+            me: 0,
+            peers: vec![None],
+            stamp: 0,
+            spins: 0,
+            cells: None,
+            swapped: false,
+        }
     }
 
     /// Begins an epoch as `workers[me]`. With `crowded`, there are more workers than cores.
@@ -60,17 +81,26 @@ impl Circle {
         me: usize,
         crowded: bool,
     ) -> Result<(), Error> {
-        let mut known: HashMap<_, _> = self.peers.drain(..).flatten().map(|p| (p.id, p)).collect();
+        self.leave();
+        let mut known: HashMap<_, _> =
+            self.peers.drain(..).flatten().map(|p| (p.id, Peer { cell: None, ..p })).collect();
         for (peer, &(id, address)) in workers.iter().enumerate() {
             let open = || {
                 let region = Region::open(id, address)?;
-                Ok(Peer { id, region, buffers: HashMap::new(), lent: 0..0 })
+                Ok(Peer { id, region, buffers: HashMap::new(), lent: 0..0, cell: None })
             };
             let opened = (peer != me).then(|| known.remove(&id).map_or_else(open, Ok));
             self.peers.push(opened.transpose().map_err(|source| Error::Link { peer, source })?);
         }
         (self.epoch, self.me, self.stamp) = (epoch, me, epoch.0 << 40);
         self.spins = if crowded { 0 } else { SPINS };
+        let cells = self
+            .memory
+            .allocate(workers.len())
+            .map_err(|source| Error::Link { peer: me, source })?;
+        let offset = self.memory.place_of(cells.as_flattened()).extent.offset;
+        self.mailbox(me).cells.store(offset, Ordering::Relaxed);
+        (self.cells, self.swapped) = (Some(cells), false);
         self.publish(epoch);
         Ok(())
     }
@@ -81,7 +111,7 @@ impl Circle {
     }
 
     fn publish(&self, epoch: Epoch) {
-        self.memory.region.mailbox().epoch.store(epoch.0, Ordering::Relaxed);
+        self.memory.region.mailbox().epoch.store(epoch.0, Ordering::Release);
         fence(Ordering::SeqCst);
     }
 
@@ -151,6 +181,47 @@ impl Circle {
             self.check_not_overtaken(peer)?;
         }
         outcome
+    }
+
+    /// The one of this worker's and `peer`'s two cells that this worker holds.
+    #[inline]
+    pub fn cell(&mut self, peer: usize) -> &mut [u8; CELL_BYTES] {
+        if !self.swapped {
+            return &mut self.cells.as_mut().expect("`regroup` made them")[peer];
+        }
+        let cell = self.peers[peer]
+            .as_ref()
+            .and_then(|peer| peer.cell.as_ref())
+            .expect("`swap` mapped it");
+        // SAFETY: the mapping is a cell long, and the peer leaves it alone until the next swap.
+        unsafe { &mut *cell.as_mut_ptr().cast() }
+    }
+
+    /// A meeting after which each worker holds the cells that its peers held.
+    #[inline]
+    pub fn swap(&mut self, signature: Signature) -> Result<(), Error> {
+        self.meet(signature)?;
+        if self.peers.iter().flatten().any(|peer| peer.cell.is_none()) {
+            self.map_cells()?;
+        }
+        self.swapped = !self.swapped;
+        Ok(())
+    }
+
+    #[cold]
+    fn map_cells(&mut self) -> Result<(), Error> {
+        for peer in self.others() {
+            let offset = self.mailbox(peer).cells.load(Ordering::Relaxed);
+            self.confirm()?; // An offset from another epoch would lead to cells that are in use.
+            let Peer { region, cell, .. } = self.peers[peer].as_mut().expect("another worker");
+            let mapped = map_range(
+                &region.file,
+                offset.saturating_add((self.me * CELL_BYTES) as u64),
+                CELL_BYTES as u64,
+            );
+            *cell = Some(mapped.map_err(|source| Error::Link { peer, source })?);
+        }
+        Ok(())
     }
 
     /// Fails unless everything read since the last meeting was whole.
@@ -233,6 +304,12 @@ impl Circle {
     #[inline]
     fn slot(&self, worker: usize, stamp: u64) -> &Slot {
         &self.mailbox(worker).slots[(stamp % 2) as usize]
+    }
+}
+
+impl Drop for Circle {
+    fn drop(&mut self) {
+        self.leave(); // Its cells are about to turn to zeros.
     }
 }
 

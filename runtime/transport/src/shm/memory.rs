@@ -14,7 +14,7 @@ use shoal_core::{MemoryAddress, WorkerId};
 use super::buffer::Extent;
 
 /// The most that a worker can post for one meeting.
-pub const STAGE_BYTES: usize = 256 << 10;
+pub const STAGE_BYTES: usize = 64 << 10;
 
 /// A worker's own shared memory.
 pub struct Memory {
@@ -94,6 +94,8 @@ pub(super) struct Mailbox {
     owner: AtomicU64,
     /// The epoch that the slots and buffers belong to, or 0 once the owner has given it up.
     pub epoch: AtomicU64,
+    /// Where that epoch's cells begin in the memfd.
+    pub cells: AtomicU64,
     pub bell: AtomicU32,
     pub asleep: AtomicU32,
     /// Meetings alternate between the two, so one is filled while peers still read the other.

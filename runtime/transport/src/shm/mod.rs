@@ -9,5 +9,5 @@ mod circle;
 mod memory;
 
 pub use buffer::{Place, SharedBuffer};
-pub use circle::Circle;
+pub use circle::{CELL_BYTES, Circle};
 pub use memory::{Memory, STAGE_BYTES};
