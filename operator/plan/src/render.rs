@@ -84,11 +84,11 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
         default(&mut main, &["imagePullPolicy"], in_own_image["imagePullPolicy"].clone());
         default(&mut main, &["securityContext"], in_own_image["securityContext"].clone());
     } else {
-        let (mut installer, needs) = (in_own_image, json!({"cpu": "250m", "memory": "64Mi"}));
+        let mut installer = in_own_image;
         installer["name"] = "shoal-agent".into();
         installer["command"] = json!([AGENT_IN_IMAGE, "install", agent]);
         installer["volumeMounts"] = json!([scratch]);
-        installer["resources"] = json!({"requests": needs, "limits": needs});
+        installer["resources"] = installer_resources(&main["resources"]);
         prepend(&mut pod, &["spec", "initContainers"], [installer]);
     }
     set(&mut main, &["command"], json!([agent, "--"]));
@@ -137,6 +137,21 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
         );
     }
     pod
+}
+
+/// Where the program has limits, the installer has the same. That adds nothing to what the pod asks
+/// for, and keeps its quality of service. A low CPU limit would throttle the container's start.
+fn installer_resources(main: &Value) -> Value {
+    let mut resources = json!({"requests": {}, "limits": {}});
+    for (name, request, limit) in [("cpu", "10m", "1"), ("memory", "16Mi", "128Mi")] {
+        let (request, limit) = match (&main["requests"][name], &main["limits"][name]) {
+            (_, Value::Null) => (request.into(), limit.into()),
+            (Value::Null, limit) => (limit.clone(), limit.clone()),
+            (request, limit) => (request.clone(), limit.clone()),
+        };
+        (resources["requests"][name], resources["limits"][name]) = (request, limit);
+    }
+    resources
 }
 
 /// These come first, so that the user's variables can refer to them.

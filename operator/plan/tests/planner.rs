@@ -228,7 +228,15 @@ fn the_agent_is_copied_into_other_images_only() {
     let spec = &rendered(&job(1))["spec"];
     assert_eq!(spec["containers"][0]["command"], json!(["/.shoal/shoal-agent", "--"]));
     assert_eq!(spec["containers"][0]["args"], json!(["python", "a.py"]));
-    assert_eq!(spec["initContainers"][0]["resources"]["limits"]["memory"], "64Mi");
+    assert_eq!(spec["initContainers"][0]["resources"]["limits"]["memory"], "128Mi");
+    let limits = json!({"cpu": 4, "memory": "1Gi", "nvidia.com/gpu": 1});
+    let limited = json!({"containers": [{"image": "mine", "command": ["a"], "resources": {"limits": limits}}]});
+    let resources =
+        &rendered(&job_with("job", 1, limited))["spec"]["initContainers"][0]["resources"];
+    assert_eq!(
+        (&resources["requests"], &resources["limits"]),
+        (&resources["limits"], &json!({"cpu": 4, "memory": "1Gi"}))
+    );
     assert_eq!(spec["automountServiceAccountToken"], false);
 
     let mounts = json!([{"name": "mine", "mountPath": "/dev/shm/"}]);

@@ -7,9 +7,10 @@ use std::time::Duration;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use shoal_collective::{Element, Error, Group, Op};
-use shoal_core::{Epoch, Member, Membership, WorkerId};
-use shoal_transport::Key;
+use shoal_core::{Contact, Epoch, Member, Membership, WorkerId};
+use shoal_transport::shm::{Circle, Memory};
 use shoal_transport::tcp::Settings;
+use shoal_transport::{Alarm, Key};
 
 /// Element counts on both sides of every threshold, with odd ones among them.
 const COUNTS: [usize; 10] = [0, 1, 3, 10, 11, 1025, 4097, 16_385, 70_001, 400_003];
@@ -83,17 +84,26 @@ impl Job {
             .collect();
         let results = self.all(|group| {
             let own: Vec<T> = (0..count).map(|at| value(group.rank(), at).into()).collect();
-            // Starting one element in puts the slice off every alignment.
-            let (mut buffer, mut private) = (group.empty::<T>(count + 1)?, own.clone());
-            buffer[1..].copy_from_slice(&own);
-            let data = if shared { &mut buffer[1..] } else { &mut private[..] };
-            group.allreduce(data, Op::Sum).map(|()| data.to_vec())
+            in_either_buffer(group, shared, own, |group, data| group.allreduce(data, Op::Sum))
         });
         assert!(
             results.iter().all(|result| *result == expected),
             "{count} elements, shared: {shared}"
         );
     }
+}
+
+fn in_either_buffer<T: Element>(
+    group: &mut Group,
+    shared: bool,
+    mut private: Vec<T>,
+    call: impl FnOnce(&mut Group, &mut [T]) -> Result<(), Error>,
+) -> Result<Vec<T>, Error> {
+    // Starting one element in puts the slice off every alignment.
+    let mut buffer = group.empty::<T>(private.len() + 1)?;
+    buffer[1..].copy_from_slice(&private);
+    let data = if shared { &mut buffer[1..] } else { &mut private[..] };
+    call(group, data).map(|()| data.to_vec())
 }
 
 fn value(rank: usize, at: usize) -> u16 {
@@ -115,8 +125,18 @@ fn allreduce_matches_a_plain_sum() {
             job.check_sum::<f32>(count, false);
             job.check_sum::<u16>(count, true);
         }
-        job.check_sum::<i64>(COUNTS[8], false);
+        job.check_sum::<i64>(COUNTS[9], false);
     }
+}
+
+#[test]
+fn only_some_ranks_may_bring_shared_buffers() {
+    let sums = Job::new(&[0, 0, 0], false).all(|group| {
+        in_either_buffer(group, group.rank() == 1, vec![2u32; 99_999], |group, data| {
+            group.allreduce(data, Op::Sum)
+        })
+    });
+    assert!(sums.concat().iter().all(|&sum| sum == 6));
 }
 
 #[test]
@@ -127,18 +147,20 @@ fn broadcast_and_allgather_deliver_every_byte() {
             let block = |rank, count| (0..count).map(move |at| value(rank, at));
             let (root, expected) = (turn % size, block(turn % size, count).collect::<Vec<_>>());
             let results = job.all(|group| {
-                let mut data = if group.rank() == root { expected.clone() } else { vec![0; count] };
-                group.broadcast(&mut data, root).map(|()| data)
+                let data = if group.rank() == root { expected.clone() } else { vec![0; count] };
+                in_either_buffer(group, turn % 2 == 0, data, |group, data| {
+                    group.broadcast(data, root)
+                })
             });
             assert!(results.iter().all(|result| *result == expected), "{hosts:?}, {count}");
 
-            let count = count.min(70_001);
+            let count = count.min(140_001);
             let expected: Vec<_> = (0..size).flat_map(|rank| block(rank, count)).collect();
             let results = job.all(|group| {
                 let (mut data, own) =
                     (vec![0; count * size], group.rank() * count..(group.rank() + 1) * count);
                 data[own.clone()].copy_from_slice(&expected[own]);
-                group.allgather(&mut data).map(|()| data)
+                in_either_buffer(group, turn % 2 == 1, data, Group::allgather)
             });
             assert!(results.iter().all(|result| *result == expected), "{hosts:?}, {count}");
         }
@@ -246,30 +268,48 @@ fn a_closed_link_names_its_rank_and_the_rest_go_on() {
     job.check_sum::<u32>(100_000, false);
 }
 
-/// The slow rank comes to a call that the other has abandoned, and whose buffer is in use again.
+/// The slow rank comes to a call that the other has abandoned. Its own alarm has yet to be raised.
 #[test]
-fn a_straggler_neither_completes_an_abandoned_call_nor_writes_to_its_buffer() {
-    for count in [4, 100_000] {
+fn a_straggler_cannot_complete_an_abandoned_call() {
+    for count in [4, 400] {
         let mut job = Job::new(&[0, 0], false);
         let [(_, quick), (_, slow)] = &mut job.groups[..] else { unreachable!() };
-        let (mut ours, mut theirs) =
-            (quick.empty::<u32>(count + 1).unwrap(), slow.empty::<u32>(count).unwrap());
-        ours[count] = 42;
         quick.alarm().set(true);
-        assert!(quick.allreduce(&mut ours[..count], Op::Sum).is_err());
-        ours[..count].fill(5);
-        theirs.fill(1);
-        slow.alarm().set(true);
-        assert!(slow.allreduce(&mut theirs, Op::Sum).is_err());
-        assert!(ours[..count].iter().all(|&value| value == 5) && ours[count] == 42);
+        assert!(quick.allreduce(&mut vec![1u32; count], Op::Sum).is_err());
+        assert!(slow.allreduce(&mut vec![1u32; count], Op::Sum).is_err());
         job.next_epoch();
-        let sums = job.all(|group| {
-            let mut data = group.empty::<u32>(count)?;
-            data.fill(3);
-            group.allreduce(&mut data, Op::Sum).map(|()| data[count - 1])
-        });
-        assert_eq!(sums, [6, 6]);
+        job.check_sum::<u32>(count, false);
     }
+}
+
+/// A frozen peer is played by a bare circle, which keeps hold of the buffer that it was lent.
+#[test]
+fn a_straggler_cannot_write_to_a_buffer_whose_call_was_abandoned() {
+    const COUNT: usize = 100_000;
+    let (id, mut group) = open(1, 0, &Key::generate(), false);
+    let memory = Memory::new(WorkerId(2)).unwrap();
+    let mut frozen = Circle::new(memory.clone(), Alarm::new(memory.clone()).unwrap().into());
+    let contacts = [
+        (id, group.contact()),
+        (WorkerId(2), Contact { memory: memory.address(0), ..group.contact() }),
+    ];
+    let members = contacts.map(|(id, contact)| Member { id, pod: String::new(), contact }).into();
+    group.regroup(&Membership { epoch: Epoch(1), members, ..Membership::default() }).unwrap();
+    frozen.regroup(Epoch(1), &contacts.map(|(id, contact)| (id, contact.memory)), 1, true).unwrap();
+    let (mut ours, theirs) =
+        (group.empty::<u8>(COUNT + 1).unwrap(), memory.allocate::<u8>(COUNT).unwrap());
+    ours[COUNT] = 42;
+    let alarm = group.alarm().clone();
+    std::thread::scope(|scope| {
+        let call = scope.spawn(|| group.allreduce(&mut ours[..COUNT], Op::Sum));
+        frozen.offer([0, COUNT as u64], &theirs).unwrap();
+        frozen.borrow(0, COUNT).unwrap();
+        alarm.set(true);
+        assert!(call.join().unwrap().is_err());
+    });
+    ours[..COUNT].fill(5);
+    frozen.borrowed(0, 0..COUNT).fill(9);
+    assert!(ours[..COUNT].iter().all(|&value| value == 5) && ours[COUNT] == 42);
 }
 
 #[test]

@@ -4,6 +4,6 @@ mod copy;
 mod dtype;
 mod reduce;
 
-pub use copy::refill;
+pub use copy::{claim, refill};
 pub use dtype::{DType, Element};
 pub use reduce::{Op, Reducer};

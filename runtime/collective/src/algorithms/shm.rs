@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use shoal_tensor::{Reducer, refill};
-use shoal_transport::shm::{CELL_BYTES, Circle, Place, STAGE_BYTES};
+use shoal_tensor::{Reducer, claim, refill};
+use shoal_transport::shm::{CELL_BYTES, Circle, STAGE_BYTES};
 use shoal_transport::{Error, Signature};
 
 use super::{part, pieces};
@@ -32,8 +32,10 @@ pub fn allreduce(
         let peer = 1 - circle.me();
         circle.cell(peer)[..len].copy_from_slice(data);
         circle.swap(call)?;
-        // Writing the result back takes the cache lines over, ready for the next call.
-        reducer.merge(data, &mut circle.cell(peer)[..len]);
+        let cell = &mut circle.cell(peer)[..len];
+        claim(cell);
+        // Writing the result back keeps the cache lines here, ready for the next call.
+        reducer.merge(data, cell);
     } else {
         everyone_reduces(circle, call, data, reducer)?;
     }
@@ -64,21 +66,11 @@ fn everyone_reduces(
 
 /// Offers `data` to the others. True, for all alike, if everyone's lies in a shared buffer.
 fn lend(circle: &mut Circle, call: Signature, data: &[u8]) -> Result<bool, Error> {
-    let own = circle.memory().place_of(data);
-    circle.outbox(size_of::<Place>()).copy_from_slice(bytemuck::bytes_of(&own));
-    circle.meet(call)?;
-    let place = |circle: &Circle, worker| -> Place {
-        bytemuck::pod_read_unaligned(circle.inbox(worker, size_of::<Place>()))
-    };
-    if !(0..circle.size()).all(|worker| place(circle, worker).is_shared()) {
+    circle.offer(call, data)?;
+    if !(0..circle.size()).all(|worker| circle.offered(worker).is_shared()) {
         return Ok(false);
     }
-    for peer in circle.others() {
-        let theirs = place(circle, peer);
-        circle.confirm()?; // A place from another epoch would lead to a buffer that is in use.
-        circle.borrow(peer, theirs, data.len())?;
-    }
-    Ok(true)
+    circle.others().try_for_each(|peer| circle.borrow(peer, data.len())).map(|()| true)
 }
 
 /// Each worker reduces its part of all the buffers.
@@ -152,17 +144,38 @@ pub fn share(
     owns: impl Fn(usize) -> Range<usize>,
 ) -> Result<(), Error> {
     let longest = (0..circle.size()).map(|worker| owns(worker).len()).max().unwrap_or(0);
-    for window in pieces(0..longest.max(1), STAGE_BYTES) {
-        let piece = |worker| {
-            let owned = owns(worker);
-            owned.end.min(owned.start + window.start)..owned.end.min(owned.start + window.end)
-        };
-        let own = &data[piece(circle.me())];
-        circle.outbox(own.len()).copy_from_slice(own);
-        circle.meet(call)?;
+    let own = owns(circle.me());
+    if longest > ONE_MEETING_BYTES && lend(circle, call, data)? {
         for peer in circle.others() {
-            let theirs = &mut data[piece(peer)];
-            theirs.copy_from_slice(circle.inbox(peer, theirs.len()));
+            data[owns(peer)].copy_from_slice(circle.borrowed(peer, owns(peer)));
+        }
+        circle.meet(call)?;
+    } else if circle.size() == 2 && longest > TINY_BYTES {
+        let peer = 1 - circle.me();
+        let [own, theirs] =
+            data.get_disjoint_mut([own, owns(peer)]).expect("owners do not overlap");
+        let (mut own, mut theirs) = (own.chunks(CELL_BYTES), theirs.chunks_mut(CELL_BYTES));
+        refill(circle.cell(peer), &mut [], own.next().unwrap_or_default());
+        for _ in 0..longest.div_ceil(CELL_BYTES) {
+            circle.swap(call)?;
+            refill(
+                circle.cell(peer),
+                theirs.next().unwrap_or_default(),
+                own.next().unwrap_or_default(),
+            );
+        }
+    } else {
+        for window in pieces(0..longest.max(1), STAGE_BYTES) {
+            let piece = |owned: Range<usize>| {
+                owned.end.min(owned.start + window.start)..owned.end.min(owned.start + window.end)
+            };
+            let own = &data[piece(own.clone())];
+            circle.outbox(own.len()).copy_from_slice(own);
+            circle.meet(call)?;
+            for peer in circle.others() {
+                let theirs = &mut data[piece(owns(peer))];
+                theirs.copy_from_slice(circle.inbox(peer, theirs.len()));
+            }
         }
     }
     circle.confirm()

@@ -12,8 +12,9 @@
 //! to the cell that it has just read, so a cache line changes cores once where a stage's does twice.
 //! Cells are made anew for each epoch, because a straggler may still write to the old ones.
 
+mod reach;
+
 use std::collections::HashMap;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -22,15 +23,13 @@ use memmap2::MmapRaw;
 use rustix::thread::futex;
 use shoal_core::{Epoch, MemoryAddress, WorkerId};
 
-use super::buffer::{Extent, Place, SharedBuffer};
+use super::buffer::{Extent, SharedBuffer};
 use super::memory::{INLINE_BYTES, Mailbox, Memory, Region, STAGE_BYTES, Slot, map_range};
 use crate::patience::Patience;
 use crate::{Alarm, Error, Signature};
 
 pub const CELL_BYTES: usize = 64 << 10;
 const SPINS: u32 = 200;
-/// Peers' buffers that stay mapped. Linux allows a process 65,530 mappings by default.
-const MAPPED_BUFFERS: usize = 8192;
 
 pub struct Circle {
     memory: Arc<Memory>,
@@ -230,40 +229,6 @@ impl Circle {
         fence(Ordering::Acquire);
         let stayed = |peer| self.mailbox(peer).epoch.load(Ordering::Relaxed) == self.epoch.0;
         if self.others().all(stayed) { Ok(()) } else { Err(Error::Interrupted) }
-    }
-
-    /// Maps the `len` bytes that `peer` offered at `place`, for [`Self::borrowed`].
-    pub fn borrow(&mut self, peer: usize, place: Place, len: usize) -> Result<(), Error> {
-        let most = MAPPED_BUFFERS / self.size();
-        let Peer { region, buffers, lent, .. } = self.peers[peer].as_mut().expect("another worker");
-        let Place { extent, start } = place;
-        let mut map = || {
-            if start.saturating_add(len as u64) > extent.len {
-                return Err(io::Error::other("it lent more than its buffer holds"));
-            }
-            if !buffers.contains_key(&extent) {
-                if buffers.len() >= most {
-                    buffers.clear();
-                }
-                buffers.insert(extent, map_range(&region.file, extent.offset, extent.len)?);
-            }
-            Ok(buffers[&extent].as_mut_ptr().expose_provenance() + start as usize)
-        };
-        *lent = 0..0;
-        let address = map().map_err(|source| Error::Link { peer, source })?;
-        *lent = address..address + len;
-        Ok(())
-    }
-
-    /// Part of what [`Self::borrow`] mapped. Workers must write to parts that do not overlap, and
-    /// meet before the owner goes on.
-    #[inline]
-    pub fn borrowed(&mut self, peer: usize, part: Range<usize>) -> &mut [u8] {
-        let lent = &self.peers[peer].as_ref().expect("another worker").lent;
-        assert!(part.start <= part.end && part.end <= lent.len());
-        let start = std::ptr::with_exposed_provenance_mut((lent.start + part.start).max(1));
-        // SAFETY: `lent` lies in a mapping that only `borrow` drops, and it resets `lent` then.
-        unsafe { std::slice::from_raw_parts_mut(start, part.len()) }
     }
 
     /// A peer in a later epoch may have written over the stamp and signature of this one.
