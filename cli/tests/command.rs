@@ -1,4 +1,4 @@
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 /// Whether it succeeded, and all that it printed.
 fn shoal(words: &str, manifest: &str) -> (bool, String) {
@@ -67,6 +67,24 @@ fn bench_times_and_checks_each_collective() {
             "{output}"
         );
     }
+}
+
+#[test]
+fn a_reader_that_comes_after_the_job_has_ended_still_gets_every_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut run = Command::new(env!("CARGO_BIN_EXE_shoal"));
+    run.args(["run", "--", "seq", "16000"])
+        .current_dir(&folder)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null());
+    let run = run.spawn().unwrap();
+    let status = folder.path().join(".shoal/job/latest/job.json");
+    while !std::fs::read_to_string(&status).is_ok_and(|job| job.contains(r#""phase": "Succeeded""#))
+    {
+        std::thread::yield_now();
+    }
+    let output = String::from_utf8(run.wait_with_output().unwrap().stdout).unwrap();
+    assert!(output.lines().count() == 16_000 && output.ends_with("[0] 16000\n"));
 }
 
 #[test]

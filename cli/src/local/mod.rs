@@ -165,7 +165,7 @@ impl Run {
             self.changed.notify_one();
         }
         self.set_status(plan.status);
-        !self.has_ended() || self.pods.any_running()
+        !self.has_ended() || self.pods.any_left()
     }
 
     fn interrupt(&mut self) {

@@ -20,8 +20,8 @@ use super::container::Container;
 use super::display::Sinks;
 use super::folder::BIN;
 
-/// How long an ended pod's last output is waited for.
-const LAST_OUTPUT: Duration = Duration::from_secs(1);
+/// How long an ended pod's last lines are waited for, to go in the status.
+const LAST_OUTPUT: Duration = Duration::from_millis(100);
 
 pub struct Launcher {
     pub control: ControlAddress,
@@ -103,8 +103,9 @@ impl Pods {
         self.agents.iter_mut().for_each(|agent| agent.delete(self.launcher.container.grace));
     }
 
-    pub fn any_running(&self) -> bool {
-        self.agents.iter().any(|agent| agent.pid.is_some())
+    /// Some pod still runs, or its output is still on its way to a slow reader.
+    pub fn any_left(&self) -> bool {
+        self.agents.iter().any(Agent::is_left)
     }
 
     pub async fn observe(&mut self) -> Vec<Pod> {
@@ -131,12 +132,16 @@ impl Pods {
                 }),
             };
         }
-        self.agents.retain(|agent| agent.pid.is_some() || !agent.pod.deleting);
+        self.agents.retain(|agent| agent.is_left() || !agent.pod.deleting);
         self.agents.iter().map(|agent| agent.pod.clone()).collect()
     }
 }
 
 impl Agent {
+    fn is_left(&self) -> bool {
+        self.pid.is_some() || self.tail.is_open()
+    }
+
     fn delete(&mut self, grace: Duration) {
         if !std::mem::replace(&mut self.pod.deleting, true) {
             self.kill_at = Some(Instant::now() + grace);

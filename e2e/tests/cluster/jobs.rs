@@ -218,7 +218,7 @@ fn any_image_runs_with_a_long_name_and_a_sidecar_that_never_exits() {
 #[ignore = "needs a cluster"]
 fn an_idle_job_is_not_written_to_and_its_agent_uses_under_10_mib() {
     let namespace = Namespace::new("baseline");
-    let container = json!({"name": "main", "image": other_image(), "command": ["sleep", "9999"]});
+    let container = json!({"name": "main", "image": other_image(), "command": ["sh", "-c", "env; sleep 9999"], "resources": {"limits": {"cpu": 1}}});
     let job = namespace.submit("idle", pods(1), json!({"containers": [container]}));
     job.await_message("Running on 1 pod");
     let before = job.resource();
@@ -229,6 +229,10 @@ fn an_idle_job_is_not_written_to_and_its_agent_uses_under_10_mib() {
     println!("the agent's peak is {} KiB", memory.trim());
     assert!(memory.trim().parse::<u32>().unwrap() < 10 << 10, "{memory} KiB");
     assert_eq!(job.resource(), before);
+    assert!(
+        job.log(&job.pod_names()[0]).contains("OMP_NUM_THREADS=1\n"),
+        "threads follow the CPU limit"
+    );
     namespace.kubectl("delete trainingjob idle");
     until("its pod and key to go", || namespace.kubectl("get pods,secrets -o name").is_empty());
 }

@@ -2,10 +2,11 @@
 //! or counted twice.
 
 use std::collections::BTreeMap;
+use std::net::{Shutdown, TcpStream};
 
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
-use rustix::process::Signal;
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
 use serde_json::json;
 use shoal_e2e::local::{Run, send};
 use shoal_e2e::until;
@@ -147,6 +148,24 @@ fn healthy_steps_go_on_without_the_control_plane_and_nobody_is_expelled_for_it()
     run.await_steps(2);
     assert_eq!((run.agent(0), run.worker(0)), (agent, worker));
     assert_eq!(run.finish()["recoveries"], 0);
+}
+
+#[test]
+fn a_connection_that_breaks_between_live_workers_is_made_again() {
+    let mut run = running(2, 2, "--transport tcp");
+    let worker = run.worker(0);
+    let handle = pidfd_open(worker, PidfdFlags::empty()).unwrap();
+    let descriptors =
+        (3..64).filter_map(|fd| pidfd_getfd(&handle, fd, PidfdGetfdFlags::empty()).ok());
+    let link = descriptors.map(TcpStream::from).find(|socket| socket.peer_addr().is_ok());
+    link.unwrap().shutdown(Shutdown::Both).unwrap();
+    // The break may fall in a checkpoint, and then no step is lost to show for it.
+    let shown = run.path().join(".shoal/probe/latest/job.json");
+    until("a recovery", || std::fs::read_to_string(&shown).unwrap().contains(r#""recoveries": 1"#));
+    run.await_steps(2);
+    assert_eq!(run.worker(0), worker);
+    let report = run.finish();
+    assert_eq!((&report["recoveries"], &report["restarts"]), (&json!(1), &json!(0)));
 }
 
 /// Large buffers and no pause, so that kills land inside collectives and state transfers.

@@ -165,7 +165,7 @@ fn describe(
                 (None, ready) if ready >= replicas as i32 => format!("Running on {ready} pods"),
                 (None, ready) => format!("Running on {ready} of {replicas} pods"),
             };
-            status.message = [Some(state), obstacle(seen, placed)]
+            status.message = [Some(state), template_mistake(job), obstacle(seen, placed)]
                 .into_iter()
                 .flatten()
                 .collect::<Vec<_>>()

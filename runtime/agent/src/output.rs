@@ -64,6 +64,10 @@ impl Tail {
         let _ = tokio::time::timeout(limit, self.open.closed()).await;
     }
 
+    pub fn is_open(&self) -> bool {
+        !self.open.is_closed()
+    }
+
     pub fn lines(&self) -> Vec<String> {
         self.lines.lock().iter().cloned().collect()
     }

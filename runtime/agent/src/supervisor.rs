@@ -22,9 +22,8 @@ use crate::worker::Worker;
 use crate::{POWER_CUT, process};
 
 const TICK: Duration = Duration::from_millis(100);
-/// How long a dead worker's last lines are waited for, before its report and before the agent ends.
+/// How long a dead worker's report waits for its last lines.
 const LAST_WORDS: Duration = Duration::from_millis(200);
-const LAST_OUTPUT: Duration = Duration::from_secs(5);
 const FORWARDED: [Signal; 4] = [Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
 
 struct Supervisor {
@@ -179,7 +178,7 @@ impl Supervisor {
 
     fn vacate(&mut self, slot: usize) {
         if let Some(Worker { tail, .. }) = self.slots[slot].take() {
-            self.last_output.spawn(async move { tail.drain(LAST_OUTPUT).await });
+            self.last_output.spawn(async move { tail.drain(Duration::MAX).await });
         }
         while self.last_output.try_join_next().is_some() {}
     }
@@ -290,6 +289,8 @@ impl Supervisor {
             }
             self.vacate(slot);
         }
+        // With every writer gone the output must end, however slowly the log is read.
+        process::kill_descendants(&[]);
         self.last_output.join_all().await;
         code
     }

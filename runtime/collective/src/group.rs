@@ -83,7 +83,9 @@ impl Group {
         let here = self.contact.address.ip();
         let crowded =
             members.iter().filter(|m| m.contact.address.ip() == here).count() > self.cores;
-        let leaders = self.bounds[..self.hosts()].iter().map(|&rank| &members[rank]);
+        // Only first ranks keep links, since the others' peers would drop their ends.
+        let linked = if self.local_rank() == 0 { self.hosts() } else { 0 };
+        let leaders = self.bounds[..linked].iter().map(|&rank| &members[rank]);
         let leaders: Vec<_> = leaders.map(|member| (member.id, member.contact.address)).collect();
         self.mesh.regroup(*epoch, *links_from, &leaders, self.host, crowded);
         let local = members[self.local_ranks()].iter();

@@ -29,7 +29,7 @@ fn an_epoch_starts_only_when_all_its_members_hold_its_state() {
     sim.exit("c", 1);
     sim.settle();
     sim.sync("a", 10);
-    sim.settle();
+    sim.wait(10 * TIMEOUT); // Loading the state has no time limit.
     assert_eq!(sim.orders().membership.started, Epoch(1));
     sim.sync("b", 10);
     sim.settle();
