@@ -1,7 +1,7 @@
 //! `shoal bench`. In a job it is one of the workers; elsewhere it starts a local job of itself.
 
 use std::ffi::OsString;
-use std::process::ExitCode;
+use std::path::Path;
 
 use serde_json::json;
 use shoal_core::env;
@@ -27,9 +27,9 @@ pub struct Arguments {
     plain: bool,
 }
 
-pub fn run(arguments: &Arguments, words: &[OsString]) -> anyhow::Result<ExitCode> {
+pub fn run(arguments: &Arguments, words: &[OsString], program: &Path) -> anyhow::Result<u8> {
     if std::env::var_os(env::AGENT).is_some() {
-        return bench::run(&arguments.bench).map(|()| ExitCode::SUCCESS);
+        return bench::run(&arguments.bench).map(|()| 0);
     }
     let words = words.iter().map(|word| word.to_string_lossy().into_owned());
     let spec = json!({
@@ -43,6 +43,11 @@ pub fn run(arguments: &Arguments, words: &[OsString]) -> anyhow::Result<ExitCode
         &["shoal".into()].into_iter().chain(words).collect::<Vec<_>>(),
     )?;
     let root = tempfile::tempdir()?;
-    let options = Options { root: root.path().into(), transport: arguments.transport, quiet: true };
+    let options = Options {
+        program: program.into(),
+        root: root.path().into(),
+        transport: arguments.transport,
+        quiet: true,
+    };
     Ok(local::run(job, &options)?.code)
 }

@@ -7,8 +7,7 @@ mod run;
 mod status;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
-use std::process::ExitCode;
+use std::path::{Path, PathBuf};
 
 use clap::{Parser, Subcommand};
 
@@ -40,23 +39,24 @@ enum Workload {
     Classify(shoal_workloads::classify::Arguments),
 }
 
-/// Runs the command line `arguments`, which begin with the program's name.
-pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+/// Runs the command line `arguments`, which begin with the program's name, and returns the exit
+/// code. `program` is a file that runs this command again.
+pub fn main(arguments: impl IntoIterator<Item = OsString>, program: &Path) -> u8 {
     let arguments: Vec<_> = arguments.into_iter().collect();
-    let done = |()| ExitCode::SUCCESS;
+    let done = |()| 0;
     let outcome = match Command::parse_from(&arguments) {
-        Command::Run(run) => run::run(run),
+        Command::Run(run) => run::run(run, program),
         Command::Validate { file } => manifest::validate(&file).map(done),
         Command::Status(status) => status::show(&status).map(done),
         Command::Workload(Workload::Classify(classify)) => {
             shoal_workloads::classify::run(&classify).map(done)
         }
-        Command::Bench(bench) => bench::run(&bench, &arguments[1..]),
+        Command::Bench(bench) => bench::run(&bench, &arguments[1..], program),
         Command::Agent { command } => shoal_agent::run(command),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
-        ExitCode::FAILURE
+        1
     })
 }
 

@@ -8,6 +8,16 @@ use serde_json::{Value, json};
 use shoal_crds::TrainingJob;
 use shoal_crds::manifest::{self, Manifest};
 
+/// How a mistake is worded for someone who gave flags instead of a manifest.
+const FLAGS: [(&str, &str); 6] = [
+    ("spec.workers.template.spec.containers[0].command: ", ""),
+    ("spec.workers.", ""),
+    ("metadata.name", "--name"),
+    ("minReplicas", "--min"),
+    ("replicas", "-n"),
+    ("processesPerPod", "--processes-per-pod"),
+];
+
 pub fn read(file: &Path) -> anyhow::Result<Manifest> {
     let text = match file.to_str() {
         Some("-") => std::io::read_to_string(std::io::stdin()),
@@ -49,5 +59,9 @@ pub fn for_command(name: &str, mut spec: Value, command: &[String]) -> anyhow::R
         "metadata": {"name": name},
         "spec": spec,
     });
-    Ok(manifest::job(job, &mut Vec::new())?)
+    let checked = manifest::job(job, &mut Vec::new()).map_err(|invalid| invalid.to_string());
+    let checked = checked.and_then(|job| shoal_plan::template_mistake(&job).map_or(Ok(job), Err));
+    let in_flags =
+        |text: String| FLAGS.iter().fold(text, |text, (field, flag)| text.replace(field, flag));
+    checked.map_err(|mistake| anyhow::Error::msg(in_flags(mistake)))
 }

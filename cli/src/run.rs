@@ -1,7 +1,6 @@
 //! `shoal run`.
 
-use std::path::PathBuf;
-use std::process::ExitCode;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use serde_json::json;
@@ -54,7 +53,8 @@ struct Shape {
 
 pub fn run(
     Arguments { file, shape, transport, report, command }: Arguments,
-) -> anyhow::Result<ExitCode> {
+    program: &Path,
+) -> anyhow::Result<u8> {
     let job = match file {
         Some(file) => only_job(&file)?,
         None => {
@@ -74,14 +74,20 @@ pub fn run(
     let report = report
         .map(|path| std::fs::File::create(&path).with_context(|| cannot_write(&path)))
         .transpose()?;
-    let ending = local::run(job, &Options { root: local::ROOT.into(), transport, quiet: false })?;
+    let ending = local::run(
+        job,
+        &Options { program: program.into(), root: local::ROOT.into(), transport, quiet: false },
+    )?;
     if let Some(report) = report {
         serde_json::to_writer_pretty(report, &ending.status).context("cannot write the report")?;
     }
     Ok(ending.code)
 }
 
-fn only_job(file: &std::path::Path) -> anyhow::Result<TrainingJob> {
+fn only_job(file: &Path) -> anyhow::Result<TrainingJob> {
+    if file.extension().is_some_and(|extension| extension == "py") {
+        bail!("{0} is not a manifest; try: shoal run -n 2 -- python {0}", file.display());
+    }
     let mut manifest = manifest::read(file)?;
     if manifest.jobs.len() > 1 {
         bail!(

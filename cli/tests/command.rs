@@ -39,8 +39,15 @@ fn bad_input_is_refused_with_its_cause() {
         ("run job.yaml", format!("{DIGITS}---\n{DIGITS}"), "has 2 TrainingJobs"),
         ("run job.yaml -n 2", DIGITS.into(), "cannot be used with"),
         ("run job.yaml --report no/where", DIGITS.into(), "cannot write no/where"),
-        ("run -n 0 -- true", String::new(), "replicas: must be between 1 and"),
-        ("run --name ../up -- true", String::new(), "metadata.name"),
+        ("run -n 0 -- true", String::new(), "-n: must be between 1 and"),
+        ("run --name ../up -- true", String::new(), "--name: "),
+        ("run -- torchrun --nproc-per-node 2 a.py", String::new(), "set --processes-per-pod to 2"),
+        ("run a.py", String::new(), "try: shoal run -n 2 -- python a.py"),
+        (
+            "validate job.yaml",
+            DIGITS.replace("args: [--pause-ms=30]", "resources: {limits: {memory: 4GB}}"),
+            "limits.memory: \"4GB\" is not",
+        ),
         ("status", String::new(), "add --local"),
         ("status --local a", String::new(), "no job named \"a\""),
         ("bench allreduce --sizes 3", String::new(), "a multiple of 4 bytes"),
@@ -56,6 +63,13 @@ fn bench_times_and_checks_each_collective() {
         "allreduce --shared",
         "allreduce --transport tcp",
         "broadcast",
+        "reduce",
+        "gather",
+        "scatter --transport tcp",
+        "reduce-scatter",
+        "all-to-all",
+        "barrier",
+        "send",
         "allgather --transport tcp --plain",
     ] {
         let (succeeded, output) =
@@ -90,5 +104,10 @@ fn a_reader_that_comes_after_the_job_has_ended_still_gets_every_line() {
 #[test]
 fn a_workload_started_by_hand_is_a_world_of_one() {
     let (succeeded, output) = shoal("workload classify --epochs 1", "");
-    assert!(succeeded && output.starts_with("training on 1 workers"), "{output}");
+    assert!(
+        succeeded
+            && output.starts_with("train: 1438 rows of 64 features")
+            && output.contains("on 1 workers"),
+        "{output}"
+    );
 }

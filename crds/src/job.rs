@@ -46,7 +46,7 @@ pub struct TrainingJobSpec {
 #[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[x_kube(validation = Rule::new("!has(self.minReplicas) || self.minReplicas <= self.replicas")
-    .message("must not be greater than replicas")
+    .message("must not be greater than replicas; lower it to scale further down")
     .field_path(".minReplicas"))]
 #[x_kube(validation = Rule::new("has(self.processesPerPod) == has(oldSelf.processesPerPod)")
     .message(FIXED)
@@ -114,7 +114,8 @@ impl Workers {
 
 const MAX_REPLICAS: i32 = 10_000;
 const MAX_PROCESSES: i32 = shoal_core::limits::PROCESSES_PER_POD as i32;
-pub(crate) const FIXED: &str = "cannot change once the job exists";
+pub(crate) const FIXED: &str =
+    "cannot change once the job exists; delete the job and apply it again";
 
 fn number<const N: i32>() -> i32 {
     N

@@ -3,6 +3,7 @@
 //! YAML goes through serde-saphyr, as in kube, because serde_yaml is archived.
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::Resource;
 use serde::de::DeserializeOwned;
 use serde_ignored::Path;
@@ -29,8 +30,10 @@ pub struct Manifest {
 pub fn parse(text: &str) -> Result<Manifest, Invalid> {
     let mut options = serde_saphyr::Options::default();
     options.legacy_octal_numbers = true; // Kubernetes reads file modes such as 0755 that way.
-    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| Invalid(vec![error.to_string()]))?;
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+            Invalid(vec![error.render_with_formatter(&serde_saphyr::UserMessageFormatter)])
+        })?;
     let mut manifest = Manifest::default();
     for document in documents {
         match (document["kind"].as_str(), document["apiVersion"].as_str()) {
@@ -72,7 +75,8 @@ pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob
                 Ok(_) if !template["spec"]["containers"].is_array() => {
                     mistakes.push(format!("{TEMPLATE}.spec.containers: required"));
                 }
-                Ok(_) => {
+                Ok(template) => {
+                    mistakes.extend(quantity_mistakes(&template));
                     let broken =
                         job.validate_cel().err().into_iter().flat_map(|all| all.into_vec());
                     mistakes.extend(broken.map(|rule| rule.to_string()));
@@ -95,7 +99,7 @@ fn typed<T: DeserializeOwned>(
                 error.inner().to_string().replace("expected i32", "expected a whole number");
             let hint =
                 if reason.ends_with("expected a string") { " (put it in quotes)" } else { "" };
-            format!("{prefix}{}: {reason}{hint}", error.path())
+            format!("{prefix}{}: {reason}{hint}", error.path()).trim_start_matches(".: ").to_owned()
         },
     )
 }
@@ -110,6 +114,28 @@ fn spelled(path: &Path<'_>) -> String {
         | Path::NewtypeStruct { parent }
         | Path::NewtypeVariant { parent } => spelled(parent),
     }
+}
+
+/// The API server's own refusal names neither the field nor the value.
+fn quantity_mistakes(template: &PodTemplateSpec) -> Vec<String> {
+    const UNITS: [&str; 16] =
+        ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei", "n", "u", "m", "k", "M", "G", "T", "P", "E", ""];
+    let is_number = |text: &str| text.parse().is_ok_and(f64::is_finite);
+    let mut mistakes = Vec::new();
+    for (at, container) in template.spec.iter().flat_map(|spec| &spec.containers).enumerate() {
+        let resources = container.resources.clone().unwrap_or_default();
+        for (kind, amounts) in [("limits", resources.limits), ("requests", resources.requests)] {
+            for (name, Quantity(amount)) in amounts.into_iter().flatten() {
+                if !UNITS.iter().any(|unit| amount.strip_suffix(unit).is_some_and(is_number)) {
+                    let field = format!("{TEMPLATE}.spec.containers[{at}].resources.{kind}.{name}");
+                    mistakes.push(format!(
+                        "{field}: {amount:?} is not a quantity, such as 500m, 2 or 4Gi"
+                    ));
+                }
+            }
+        }
+    }
+    mistakes
 }
 
 fn name_mistake(job: &TrainingJob) -> Option<String> {

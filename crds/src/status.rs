@@ -19,7 +19,7 @@ pub struct TrainingJobStatus {
     pub step: i64,
     /// Numbers as the program reported them. NaN and infinities are left out.
     pub metrics: BTreeMap<String, f64>,
-    /// Pods that exist and are not on their way out.
+    /// Pods that have a part in the job. None do once it has ended.
     pub replicas: i32,
     /// Pods whose workers are at work.
     pub ready_workers: i32,
@@ -85,7 +85,7 @@ pub struct LastFailure {
 impl fmt::Display for LastFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.local_rank {
-            Some(rank) => write!(f, "Worker {rank} of pod {} {}", self.pod, self.reason)?,
+            Some(rank) => write!(f, "Process {rank} of pod {} {}", self.pod, self.reason)?,
             None => write!(f, "Pod {} {}", self.pod, self.reason)?,
         }
         if self.step > 0 { write!(f, " after step {}", self.step) } else { Ok(()) }

@@ -4,9 +4,10 @@ import argparse
 
 import collectives
 import pods
+import python_calls
 import recovery
 
-SUITES = {"collectives": collectives, "recovery": recovery, "pods": pods}
+SUITES = {"collectives": collectives, "python": python_calls, "recovery": recovery, "pods": pods}
 
 
 def main() -> None:

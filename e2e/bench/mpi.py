@@ -87,15 +87,18 @@ def build(source: str, output: Path, *flags: str) -> str:
     return str(output)
 
 
-def launches(transport: str, ranks: int, scratch: Path) -> Iterator[tuple[str, list[str], Env]]:
-    """The name, command and environment of every MPI in every tuning."""
+def program(name: str, scratch: Path) -> str:
+    # Intel MPI has MPICH's ABI, and its wheel has no headers.
+    sdk = ENVS / ("openmpi" if name.startswith("openmpi") else "mpich")
+    link = [f"-I{sdk}/include", f"-L{sdk}/lib", f"-Wl,-rpath-link,{sdk}/lib", "-lmpi"]
+    return build("mpi_rank.c", scratch / sdk.name, *link)
+
+
+def launches(transport: str, ranks: int) -> Iterator[tuple[str, list[str], Env]]:
+    """The name, launcher and environment of every MPI in every tuning."""
     crowded = ranks > len(os.sched_getaffinity(0))
     for name in CROWDED if crowded else BASE:
         root = ENVS / name
-        # Intel MPI has MPICH's ABI, and its wheel has no headers.
-        sdk = ENVS / ("openmpi" if name == "openmpi" else "mpich")
-        link = [f"-I{sdk}/include", f"-L{sdk}/lib", f"-Wl,-rpath-link,{sdk}/lib", "-lmpi"]
-        program = build("mpi_rank.c", scratch / sdk.name, *link)
         flags = {
             "openmpi": "--allow-run-as-root --oversubscribe --bind-to core:overload-allowed",
             "mpich": "-localhost 127.0.0.1 -iface lo -launcher fork -bind-to core",
@@ -103,6 +106,7 @@ def launches(transport: str, ranks: int, scratch: Path) -> Iterator[tuple[str, l
         }[name].split()
         env = BASE[name] | TRANSPORT[name, transport] | (CROWDED[name] if crowded else {})
         env |= {"PATH": f"{root}/bin:{os.environ['PATH']}", "LD_LIBRARY_PATH": f"{root}/lib"}
-        command = [f"{root}/bin/mpiexec", *flags, "-n", str(ranks), program]
+        env["MPI4PY_LIBMPI"] = str(min(root.glob("lib/libmpi.so.*")))
+        command = [f"{root}/bin/mpiexec", *flags, "-n", str(ranks)]
         for tuning, settings in {"default": {}, **TUNINGS.get((name, transport), {})}.items():
             yield f"{name} {tuning}", command, env | settings

@@ -1,5 +1,6 @@
 //! The lints, and the tests in the order of what they need.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::ensure;
@@ -22,11 +23,10 @@ pub fn lint() -> anyhow::Result<()> {
 pub fn test(skip_nothing: bool) -> anyhow::Result<()> {
     let mut skipped = Vec::new();
     cargo(TEST).run()?;
+    cargo(&format!("{TEST} --test groups -- --ignored")).run()?;
     match tools::python() {
-        Ok(python) => cargo(&format!("{TEST} --test pytorch -- --ignored"))
-            .env("SHOAL_E2E_PYTHON", python)
-            .run()?,
-        Err(error) => skipped.push(format!("the PyTorch tests: {error:#}")),
+        Ok(python) => python_tests(&python)?,
+        Err(error) => skipped.push(format!("the Python and PyTorch tests: {error:#}")),
     }
     match tools::debian(&["dataset-fashion-mnist"]) {
         Ok(()) => cargo(&format!("{TEST} --test fashion -- --ignored")).run()?,
@@ -46,6 +46,12 @@ pub fn test(skip_nothing: bool) -> anyhow::Result<()> {
     skipped.iter().for_each(|what| println!("SKIPPED {what}"));
     ensure!(skipped.is_empty() || !skip_nothing, "some tests could not run");
     Ok(())
+}
+
+fn python_tests(python: &Path) -> anyhow::Result<()> {
+    tools::install_package(python)?;
+    Command::new(python).args(["-m", "pytest", "--quiet"]).run()?;
+    cargo(&format!("{TEST} --test pytorch -- --ignored")).env("SHOAL_E2E_PYTHON", python).run()
 }
 
 pub fn scenarios(filter: Option<&str>) -> anyhow::Result<()> {

@@ -22,13 +22,16 @@ pub fn command(words: &str) -> Command {
 }
 
 pub fn cargo(words: &str) -> Command {
-    let mut cargo = command(&format!("cargo {words}"));
-    // `cargo run` sets these for xtask. Build scripts that watch them would run again and again.
+    as_user(command(&format!("cargo {words}")))
+}
+
+/// Leaves out what `cargo run` set for xtask. Build scripts that watch it would run again and again.
+pub fn as_user(mut command: Command) -> Command {
     let own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for (name, _) in std::env::vars_os().filter(|(name, _)| own(&name.to_string_lossy())) {
-        cargo.env_remove(name);
+        command.env_remove(name);
     }
-    cargo
+    command
 }
 
 pub trait Run {

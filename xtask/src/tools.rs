@@ -1,11 +1,11 @@
 //! Installing what the checks need. Each call does nothing if its tool is there already.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, ensure};
 
-use crate::shell::{Run, command};
+use crate::shell::{Run, as_user, command};
 
 pub fn is_root() -> bool {
     command("id -u").read().is_ok_and(|id| id == "0")
@@ -47,4 +47,11 @@ pub fn python() -> anyhow::Result<PathBuf> {
         .args(["-m", "pip", "install", "--quiet", "-r", "e2e/requirements.txt"])
         .run()?;
     Ok(python)
+}
+
+/// Builds the wheel as a user's pip would, and installs it.
+pub fn install_package(python: &Path) -> anyhow::Result<()> {
+    as_user(Command::new(python))
+        .args(["-m", "pip", "install", "--quiet", "--force-reinstall", "--no-deps", "."])
+        .run()
 }

@@ -1,7 +1,7 @@
 //! What `shoal run` shows: the workers' lines, each after its pod's number, and the job's progress
 //! on standard error. A terminal gets a live line, and anything else a line for each change.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -34,9 +34,14 @@ enum Update {
 
 impl Display {
     pub fn new(quiet: bool) -> Self {
-        let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::new_spinner() };
+        // Output that reaches the terminal by way of a pipe would be drawn over.
+        let bar = if quiet || !std::io::stdout().is_terminal() {
+            ProgressBar::hidden()
+        } else {
+            ProgressBar::new_spinner()
+        };
         bar.set_style(
-            ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}")
+            ProgressStyle::with_template("{spinner} {elapsed} {msg}{prefix}")
                 .expect("a valid template"),
         );
         if !bar.is_hidden() {
@@ -75,7 +80,8 @@ impl Display {
             step => format!("step {step}  {}", metrics(&view.metrics)),
         });
         let _ = self.updates.send(Update::Progress(format!("{}  {progress}", status.message)));
-        let is_settled = status.waiting_for.is_none() || status.last_failure.is_some();
+        let is_settled = (status.waiting_for.is_none() && status.ready_workers > 0)
+            || status.last_failure.is_some();
         if is_settled && self.shown != status.message {
             self.shown.clone_from(&status.message);
             if !matches!(status.waiting_for.as_deref(), Some("State" | "Exit")) {
@@ -101,6 +107,23 @@ impl Sinks {
     pub fn for_pod<W: Write>(&self, index: u32, to: W) -> impl FnMut(&[u8]) + use<W> {
         let prefix = if self.quiet { String::new() } else { format!("[{index}] ") };
         let (bar, mut write) = (self.bar.clone(), shoal_agent::output::prefixed(prefix, to));
-        move |line| bar.suspend(|| write(line))
+        let mut is_drawing = false;
+        move |line| {
+            // A worker's own progress bar would be wiped at once, so it gets a line under this one.
+            if line.ends_with(b"\r") && !bar.is_hidden() {
+                if line.len() > 1 {
+                    is_drawing = true;
+                    bar.set_prefix(format!(
+                        "\n[{index}] {}",
+                        String::from_utf8_lossy(line).trim_end()
+                    ));
+                }
+                return;
+            }
+            if std::mem::take(&mut is_drawing) {
+                bar.set_prefix("");
+            }
+            bar.suspend(|| write(line));
+        }
     }
 }

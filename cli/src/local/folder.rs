@@ -26,7 +26,7 @@ pub struct Folder {
 
 impl Folder {
     /// Gives the job a new UID, and a folder of its own.
-    pub fn create(root: &Path, job: &mut TrainingJob) -> anyhow::Result<Self> {
+    pub fn create(root: &Path, program: &Path, job: &mut TrainingJob) -> anyhow::Result<Self> {
         let now = Timestamp::now();
         let uid = format!(
             "{}-{:08x}",
@@ -45,7 +45,7 @@ impl Folder {
                 "a path with ':' cannot go on PATH"
             );
             fs::create_dir_all(path.join(BIN))?;
-            symlink(std::env::current_exe()?, path.join(BIN).join("shoal"))?;
+            symlink(program, path.join(BIN).join("shoal"))?;
             let folder = Self { _lock: File::create(path.join(LOCK))?, path };
             folder._lock.lock()?;
             folder.save(job)?;

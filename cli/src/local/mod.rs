@@ -8,7 +8,6 @@ mod pods;
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +33,8 @@ const TICK: Duration = Duration::from_millis(250);
 const MOST_PROCESSES: u32 = 1024;
 
 pub struct Options {
+    /// The `shoal` command.
+    pub program: PathBuf,
     pub root: PathBuf,
     pub transport: Transport,
     /// Show only the workers' own output, and a failure.
@@ -51,7 +52,7 @@ pub enum Transport {
 
 pub struct Ending {
     pub status: TrainingJobStatus,
-    pub code: ExitCode,
+    pub code: u8,
 }
 
 pub fn run(job: TrainingJob, options: &Options) -> anyhow::Result<Ending> {
@@ -77,7 +78,7 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
     .map(signal);
     let (mut interrupt, mut terminate, mut hang_up, mut child) =
         (interrupt?, terminate?, hang_up?, child?);
-    let folder = Folder::create(&options.root, &mut job)?;
+    let folder = Folder::create(&options.root, &options.program, &mut job)?;
     let display = Display::new(options.quiet);
     let container = Container::of(&job.spec.workers.template);
     if !container.ignored.is_empty() {
@@ -124,9 +125,9 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
     let status = run.job.status.unwrap_or_default();
     run.display.finish(&status);
     let code = match (status.phase, stopped_by) {
-        (Phase::Succeeded, _) => ExitCode::SUCCESS,
-        (_, Some(signal)) => ExitCode::from(128 + signal.as_raw_value() as u8),
-        _ => ExitCode::FAILURE,
+        (Phase::Succeeded, _) => 0,
+        (_, Some(signal)) => 128 + signal.as_raw_value() as u8,
+        _ => 1,
     };
     Ok(Ending { status, code })
 }
@@ -171,7 +172,13 @@ impl Run {
     fn interrupt(&mut self) {
         if !self.has_ended() {
             self.display.say("stopping the workers; interrupt again to kill them");
-            let status = self.job.status.clone().unwrap_or_default();
+            let mut status = self.job.status.clone().unwrap_or_default();
+            // The status lags behind, and this is its last chance.
+            if let Some(Ok(view)) =
+                self.job.uid().and_then(|uid| self.plane.job(&uid)).map(|job| job.view())
+            {
+                (status.step, status.metrics) = (view.step as i64, view.metrics);
+            }
             self.set_status(shoal_plan::failed(status, "Interrupted", Timestamp::now()));
         }
     }

@@ -67,7 +67,7 @@ impl Pods {
             [folder.join(BIN)].into_iter().chain(std::env::split_paths(&path)),
         )?;
 
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = Command::new(folder.join(BIN).join("shoal").read_link()?);
         command
             .args(["agent", "--"])
             .args(program)

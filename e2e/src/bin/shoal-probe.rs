@@ -51,7 +51,8 @@ fn train(world: &mut World, arguments: &Arguments) -> Result<(), Error> {
     for step in done + 1.. {
         let (began, samples) = (seconds(), (step - 1) * BATCH);
         assert!(
-            state.iter().all(|&total| total == samples * (samples + 1) / 2),
+            state.len() == arguments.len
+                && state.iter().all(|&total| total == samples * (samples + 1) / 2),
             "wrong state in step {step}"
         );
         let own = (1..=BATCH).filter(|sample| sample % size == rank).map(|sample| samples + sample);

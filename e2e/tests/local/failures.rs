@@ -45,7 +45,7 @@ fn a_hung_worker_is_named_and_those_who_wait_for_it_are_not() {
 fn mismatched_calls_fail_the_job_with_both_calls() {
     let report = with_fault("mismatch", 0).fails_with("the ranks made different calls");
     assert!(
-        ["barrier()", "allreduce(20001 × u64, sum)"]
+        ["barrier()", "allreduce(20001 × uint64, sum)"]
             .iter()
             .all(|call| report.to_string().contains(call))
     );
@@ -58,10 +58,4 @@ fn a_second_process_cannot_join_in_a_workers_place() {
     let stale = "SHOAL_WORKER=1 shoal workload classify";
     Run::start(["--max-restarts", "0", "--", "sh", "-c", stale])
         .fails_with("belongs to an earlier attempt");
-}
-
-#[test]
-fn a_torchrun_command_that_contradicts_the_job_is_refused_with_the_fix() {
-    Run::start("-n 2 -- torchrun --nproc-per-node 2 a.py".split(' '))
-        .fails_with("set processesPerPod to 2");
 }

@@ -161,6 +161,7 @@ fn describe(
             status.waiting_for = waiting.as_ref().map(|waiting| waiting.name().into());
             let state = match (waiting, status.ready_workers) {
                 (Some(waiting), _) => waiting.to_string(),
+                (None, 0) => "Starting the programs".into(),
                 (None, 1) if replicas == 1 => "Running on 1 pod".into(),
                 (None, ready) if ready >= replicas as i32 => format!("Running on {ready} pods"),
                 (None, ready) => format!("Running on {ready} of {replicas} pods"),
@@ -237,6 +238,19 @@ pub(crate) fn events(old: Option<&TrainingJobStatus>, new: &TrainingJobStatus) -
             "Recovered",
             format!("Going on from step {} on {} pods", new.step, new.ready_workers),
         );
+    }
+    let is_planned = new.recoveries == old.recoveries && new.last_failure == old.last_failure;
+    if new.ready_workers != old.ready_workers
+        && old.step > 0
+        && is_planned
+        && !new.phase.is_final()
+        && new.waiting_for.as_deref() != Some("Exit")
+    {
+        let note = format!(
+            "From {} to {} pods at work, near step {}",
+            old.ready_workers, new.ready_workers, new.step
+        );
+        add(false, "Resized", note);
     }
     if new.phase != old.phase && new.phase.is_final() {
         let failed = new.phase == Phase::Failed;

@@ -119,7 +119,7 @@ fn a_failed_job_names_the_cause_keeps_its_pods_and_never_runs_again() {
         Some(Failure { pod: "p1".into(), local_rank: Some(0), reason, log, step: 7 });
     view.ledger.outcome = Some(Outcome::OutOfRestarts);
     let plan = plan_at(9, &job, &pods, view);
-    let expected = "Worker 0 of pod p1 exited with code 1 after step 7, and maxRestarts (3) is spent. \
+    let expected = "Process 0 of pod p1 exited with code 1 after step 7, and maxRestarts (3) is spent. \
         Its last line: ValueError: no";
     assert_eq!((plan.status.phase, &*plan.status.message), (Phase::Failed, expected));
     assert_eq!(

@@ -15,8 +15,8 @@ const HELLO_BYTES: usize = 64;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub enum Knock {
-    /// The answer is a refusal, or the notices to pass on.
-    Hello(oneshot::Sender<Result<watch::Receiver<Notice>, &'static str>>),
+    /// From a guest or not. The answer is a refusal, or the notices to pass on.
+    Hello(bool, oneshot::Sender<Result<watch::Receiver<Notice>, &'static str>>),
     Status(WorkerStatus),
     Gone,
 }
@@ -45,10 +45,12 @@ pub fn open(welcome: Welcome, knocks: Knocks) -> io::Result<String> {
 async fn serve(mut socket: UnixStream, welcome: Welcome, knocks: Knocks) -> anyhow::Result<()> {
     let (mut from, mut to) = socket.split();
     let hello = local::read_async::<Hello>(&mut from, HELLO_BYTES);
-    let id = WorkerId(tokio::time::timeout(HELLO_TIMEOUT, hello).await??.worker);
+    let Hello { worker, as_guest } = tokio::time::timeout(HELLO_TIMEOUT, hello).await??;
+    let id = WorkerId(worker);
     let (ask, answer) = oneshot::channel();
-    knocks.send((id, Knock::Hello(ask))).await?;
+    knocks.send((id, Knock::Hello(as_guest, ask))).await?;
     let mut notices = match answer.await? {
+        Ok(_) if as_guest => return Ok(to.write_all(&local::encode(&welcome)).await?),
         Ok(notices) => notices,
         Err(refusal) => {
             let refusal = Welcome { refusal: refusal.into(), ..Welcome::default() };

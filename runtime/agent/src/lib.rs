@@ -10,16 +10,14 @@ pub mod process;
 mod supervisor;
 mod worker;
 
-use std::process::ExitCode;
-
 use anyhow::Context;
 
 /// The signal that tells an agent to kill everything at once. In local mode the kernel sends it
 /// when `shoal run` dies.
 pub const POWER_CUT: rustix::process::Signal = rustix::process::Signal::POWER;
 
-/// Supervises `command` until the pod has no further part in its job.
-pub fn run(command: Vec<String>) -> anyhow::Result<ExitCode> {
+/// Supervises `command` until the pod has no further part in its job. Returns the exit code.
+pub fn run(command: Vec<String>) -> anyhow::Result<u8> {
     process::adopt_orphans().context("cannot become the reaper of this pod")?;
     // One thread, which is also the one whose death takes the workers with it.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

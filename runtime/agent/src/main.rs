@@ -11,7 +11,7 @@ fn main() -> anyhow::Result<ExitCode> {
     match (arguments.next().as_deref(), arguments.next()) {
         (Some("install"), Some(to)) => install(Path::new(&to)).map(|()| ExitCode::SUCCESS),
         (Some("--"), Some(program)) => {
-            shoal_agent::run([program].into_iter().chain(arguments).collect())
+            shoal_agent::run([program].into_iter().chain(arguments).collect()).map(ExitCode::from)
         }
         _ => bail!("usage: shoal-agent install FILE | shoal-agent -- COMMAND..."),
     }

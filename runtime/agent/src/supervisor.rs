@@ -1,7 +1,7 @@
 //! Brings the pod's processes into line with the newest orders, whenever either changes.
 
 use std::net::{IpAddr, SocketAddr};
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Command, ExitStatus};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -46,7 +46,7 @@ struct Supervisor {
     ticked: Instant,
 }
 
-pub async fn run(command: Vec<String>) -> anyhow::Result<ExitCode> {
+pub async fn run(command: Vec<String>) -> anyhow::Result<u8> {
     let mut signals = listen_for_signals()?;
     let (pod, key) = (PodSettings::from_env()?, env::read::<Key>(env::KEY)?);
     let ip: IpAddr = env::read(env::POD_IP)?;
@@ -88,7 +88,7 @@ pub async fn run(command: Vec<String>) -> anyhow::Result<ExitCode> {
             Some((id, knock)) = knocks.recv() => urgent = supervisor.answer(id, knock),
             Some(ended) = supervisor.endings.join_next() => supervisor.ended(ended?),
             Some(signal) = signals.recv() => match signal {
-                POWER_CUT => return Ok(ExitCode::FAILURE),
+                POWER_CUT => return Ok(1),
                 signal => supervisor.take(signal),
             },
             _ = ticks.tick() => {
@@ -118,15 +118,15 @@ impl Supervisor {
     fn answer(&mut self, id: WorkerId, knock: Knock) -> bool {
         let worker = self.slots.iter_mut().flatten().find(|worker| worker.report.id == id);
         match (knock, worker) {
-            (Knock::Hello(answer), worker) => {
+            (Knock::Hello(as_guest, answer), worker) => {
                 let _ = answer.send(match worker.filter(|worker| worker.pid.is_some()) {
                     None => Err("it belongs to an earlier attempt"),
-                    Some(worker) if worker.admitted => Err(
+                    Some(worker) if worker.admitted && !as_guest => Err(
                         "its worker has joined already. Each process that Shoal starts may join \
                          once, so start it without torchrun or another launcher",
                     ),
                     Some(worker) => {
-                        worker.admitted = true;
+                        worker.admitted |= !as_guest;
                         Ok(self.notices.subscribe())
                     }
                 });
@@ -279,13 +279,13 @@ impl Supervisor {
         idle && (self.orders.ended || self.is_dismissed() || released)
     }
 
-    async fn finish(mut self) -> ExitCode {
-        let mut code = ExitCode::SUCCESS;
+    async fn finish(mut self) -> u8 {
+        let mut code = 0;
         for slot in 0..self.slots.len() {
             let exit = self.slots[slot].as_ref().and_then(|worker| worker.report.exit.as_ref());
             if let Some(exit) = exit.filter(|exit| !exit.success && self.orders.ended) {
-                eprintln!("shoal: worker {slot} {}", exit.reason);
-                code = ExitCode::FAILURE;
+                eprintln!("shoal: process {slot} {}", exit.reason);
+                code = 1;
             }
             self.vacate(slot);
         }

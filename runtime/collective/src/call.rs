@@ -5,7 +5,9 @@ use std::fmt;
 
 use shoal_tensor::{DType, Element, Op};
 use shoal_transport::Signature;
+use shoal_transport::tcp::Label;
 
+/// The numbers travel between workers, so new ones go last.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
     Allreduce,
@@ -14,10 +16,33 @@ pub(crate) enum Kind {
     Barrier,
     Checkpoint,
     Finish,
+    Reduce,
+    Gather,
+    Scatter,
+    ReduceScatter,
+    AllToAll,
+    AllreduceWith,
+    CreateGroup,
 }
 
+const NAMES: [&str; 13] = [
+    "allreduce",
+    "broadcast",
+    "allgather",
+    "barrier",
+    "checkpoint",
+    "finish",
+    "reduce",
+    "gather",
+    "scatter",
+    "reduce_scatter",
+    "all_to_all",
+    "allreduce_with",
+    "create_group",
+];
+
 /// The first word holds the kind, type and operation, a byte each, and the root in its upper half.
-/// The second holds the element count.
+/// The second holds the element count. All but the kind are stored plus one, and 0 means none.
 #[derive(Clone, Copy)]
 pub(crate) struct Call(pub Signature);
 
@@ -28,18 +53,28 @@ impl Call {
     }
 
     #[inline]
-    pub fn on<T: Element>(kind: Kind, count: usize) -> Self {
-        Self([kind as u64 | (T::DTYPE as u64) << 8, count as u64])
+    pub fn on<T: Element>(kind: Kind) -> Self {
+        Self::bare(kind).with(8, T::DTYPE as usize)
     }
 
     #[inline]
-    pub fn with_op(self, op: Op) -> Self {
-        Self([self.0[0] | (op as u64) << 16, self.0[1]])
+    pub fn count(self, count: usize) -> Self {
+        Self([self.0[0], count as u64 + 1])
     }
 
     #[inline]
-    pub fn with_root(self, root: usize) -> Self {
-        Self([self.0[0] | (root as u64) << 32, self.0[1]])
+    pub fn op(self, op: Op) -> Self {
+        self.with(16, op as usize)
+    }
+
+    #[inline]
+    pub fn root(self, root: usize) -> Self {
+        self.with(32, root)
+    }
+
+    #[inline]
+    fn with(self, shift: u32, value: usize) -> Self {
+        Self([self.0[0] | (value as u64 + 1) << shift, self.0[1]])
     }
 }
 
@@ -47,20 +82,23 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self([word, count]) = *self;
         let [kind, dtype, op, ..] = word.to_le_bytes().map(usize::from);
-        let (Some(dtype), Some(op)) = (DType::ALL.get(dtype), Op::ALL.get(op)) else {
-            return f.write_str("something unknown");
-        };
-        let is = |other: Kind| kind == other as usize;
-        match () {
-            () if is(Kind::Allreduce) => write!(f, "allreduce({count} × {dtype}, {op})"),
-            () if is(Kind::Broadcast) => {
-                write!(f, "broadcast({count} × {dtype}, root {})", word >> 32)
-            }
-            () if is(Kind::Allgather) => write!(f, "allgather({count} × {dtype})"),
-            () if is(Kind::Barrier) => f.write_str("barrier()"),
-            () if is(Kind::Checkpoint) => f.write_str("checkpoint()"),
-            () if is(Kind::Finish) => f.write_str("finish()"),
-            () => f.write_str("something unknown"),
-        }
+        let elements =
+            DType::ALL.get(dtype.wrapping_sub(1)).map(|dtype| match count.checked_sub(1) {
+                Some(count) => format!("{count} × {dtype}"),
+                None => dtype.to_string(),
+            });
+        let op = Op::ALL.get(op.wrapping_sub(1)).map(Op::to_string);
+        let root = (word >> 32).checked_sub(1).map(|root| format!("root {root}"));
+        let arguments: Vec<_> = [elements, op, root].into_iter().flatten().collect();
+        write!(f, "{}({})", NAMES.get(kind).unwrap_or(&"something unknown"), arguments.join(", "))
     }
+}
+
+pub(crate) fn label<T: Element>(count: usize, tag: u64) -> Label {
+    Label { tag, kind: T::DTYPE as u64, len: (count * size_of::<T>()) as u64 }
+}
+
+pub(crate) fn describe(Label { tag, kind, len }: Label) -> String {
+    let dtype = DType::ALL.get(kind as usize).unwrap_or(&DType::U8);
+    format!("{} × {dtype}, tag {tag}", len / dtype.bytes() as u64)
 }

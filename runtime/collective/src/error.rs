@@ -1,23 +1,28 @@
-use std::io;
+use std::fmt::Display;
 
-#[derive(Debug, thiserror::Error)]
+/// After any of the first four, the group makes no more calls, and the buffers of the failed call
+/// hold nothing of use.
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    /// The epoch is over, and the buffers of the failed call hold nothing of use.
-    /// [`run`](crate::run) and [`World::recover`](crate::World::recover) go on to the next.
+    /// The epoch is over. [`run`](crate::run) and [`World::recover`](crate::World::recover) go on
+    /// to the next.
     #[error("the membership changed: {0}")]
     MembershipChanged(String),
+    /// A group that is not part of an elastic job lost a rank, or waited too long for one.
+    #[error("the group failed: {0}")]
+    Failed(String),
     #[error("the ranks made different calls: {0}")]
     Mismatch(String),
+    #[error("the call was cancelled")]
+    Cancelled,
     #[error("{0}")]
     Invalid(String),
-    #[error(transparent)]
-    Join(#[from] shoal_member::JoinError),
-    #[error("cannot {action}: {source}")]
-    System { action: &'static str, source: io::Error },
+    #[error("cannot {0}")]
+    System(String),
 }
 
 impl Error {
-    pub(crate) fn during(action: &'static str) -> impl FnOnce(io::Error) -> Self {
-        move |source| Self::System { action, source }
+    pub(crate) fn during<E: Display>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System(format!("{action}: {cause}"))
     }
 }

@@ -19,18 +19,20 @@
 //! # Ok::<(), shoal_collective::Error>(())
 //! ```
 //!
-//! A [`World`] is a [`Group`], which moves the bytes of one epoch, and the recovery that carries a
-//! checkpoint from each epoch to the next.
+//! A [`Group`] has the collectives. A [`World`] is the group of a whole job, with the recovery that
+//! carries a checkpoint from each epoch to the next.
 
 mod algorithms;
 mod call;
+mod engine;
 mod error;
 mod group;
 pub mod recovery;
 mod world;
 
 pub use error::Error;
-pub use group::Group;
-pub use shoal_tensor::{DType, Element, Op};
+pub use group::{Group, Invitation, Pending};
+pub use shoal_tensor::{Bool, DType, Element, Op, bf16, f16, with_dtype};
 pub use shoal_transport::shm::SharedBuffer;
+pub use shoal_transport::waiting::cancel_when;
 pub use world::{World, run};

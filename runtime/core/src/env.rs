@@ -8,6 +8,7 @@ use crate::WorkerId;
 
 /// The job's private key. The agent keeps it out of its workers' environment.
 pub const KEY: &str = "SHOAL_KEY";
+pub const POD: &str = "SHOAL_POD";
 /// The address that peers reach this pod at.
 pub const POD_IP: &str = "SHOAL_POD_IP";
 /// The name of the agent's socket, in the abstract namespace.
@@ -22,6 +23,10 @@ pub struct BadVariable(pub &'static str);
 
 pub fn read<T: FromStr>(name: &'static str) -> Result<T, BadVariable> {
     std::env::var(name).ok().and_then(|text| text.parse().ok()).ok_or(BadVariable(name))
+}
+
+pub fn optional<T: FromStr>(name: &'static str) -> Result<Option<T>, BadVariable> {
+    std::env::var_os(name).map(|_| read(name)).transpose()
 }
 
 /// What the planner tells an agent. [`KEY`] and [`POD_IP`] come beside it.
@@ -62,7 +67,7 @@ impl PodSettings {
         vec![
             ("SHOAL_JOB", self.job.clone()),
             ("SHOAL_JOB_UID", self.uid.clone()),
-            ("SHOAL_POD", self.pod.clone()),
+            (POD, self.pod.clone()),
             ("SHOAL_INDEX", self.index.to_string()),
             ("SHOAL_PROCESSES", self.processes.to_string()),
             ("SHOAL_MAX_RESTARTS", self.max_restarts.to_string()),
@@ -80,7 +85,7 @@ impl PodSettings {
         Ok(Self {
             job: read("SHOAL_JOB")?,
             uid: read("SHOAL_JOB_UID")?,
-            pod: read("SHOAL_POD")?,
+            pod: read(POD)?,
             index: read("SHOAL_INDEX")?,
             processes: read("SHOAL_PROCESSES")?,
             max_restarts: read("SHOAL_MAX_RESTARTS")?,

@@ -8,8 +8,10 @@
 //! A pod has one connection to the control plane, however many workers it runs. A worker needs no
 //! async runtime: one plain thread hears its agent and raises its alarm.
 
+mod admission;
 pub mod local;
 pub mod uplink;
 mod worker;
 
-pub use worker::{Admission, JoinError, Member, Next};
+pub use admission::{Admission, JoinError};
+pub use worker::{Member, Next, Reporter};

@@ -1,68 +1,23 @@
 //! A worker's side of membership.
 
+use std::collections::HashSet;
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, Shutdown};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use shoal_core::env::{self, heartbeat_interval};
 use shoal_core::{Broken, Contact, Epoch, Membership, Synced, WorkerId, WorkerStatus, limits};
-use shoal_proto::{Hello, Notice, Welcome, required};
-use shoal_transport::tcp::Settings;
-use shoal_transport::{Alarm, Key};
+use shoal_proto::{Notice, required};
+use shoal_transport::Alarm;
+use shoal_transport::waiting::{self, NAP};
 
-use crate::local;
-
-#[derive(Debug, thiserror::Error)]
-pub enum JoinError {
-    #[error(transparent)]
-    Environment(#[from] env::BadVariable),
-    #[error("cannot talk to Shoal's agent: {0}")]
-    Agent(#[from] io::Error),
-    #[error("Shoal's agent refused this process: {0}")]
-    Refused(String),
-}
-
-/// Leave to join a job, and what is needed to reach its other workers.
-pub struct Admission {
-    pub settings: Settings,
-    pub host: u64,
-    agent: Option<(UnixStream, Duration)>,
-}
+use crate::{Admission, local};
 
 impl Admission {
-    /// Asks this process's agent. A process that has none forms a job of its own.
-    pub fn obtain() -> Result<Self, JoinError> {
-        let Ok(name) = env::read::<String>(env::AGENT) else {
-            let (me, ip) = (WorkerId(shoal_transport::random_u64()), Ipv4Addr::LOCALHOST.into());
-            let timeout = Duration::from_secs(1);
-            let settings = Settings { me, ip, key: Key::generate(), encrypt: true, timeout };
-            return Ok(Self { settings, host: 0, agent: None });
-        };
-        let me = WorkerId(env::read(env::WORKER)?);
-        let mut socket = UnixStream::connect_addr(&local::address(&name)?)?;
-        socket.write_all(&local::encode(&Hello { worker: me.0 }))?;
-        let welcome: Welcome = local::read(&socket)?;
-        if !welcome.refusal.is_empty() {
-            return Err(JoinError::Refused(welcome.refusal));
-        }
-        let heartbeat_timeout = Duration::from_millis(welcome.heartbeat_timeout_ms);
-        let settings = Settings {
-            me,
-            ip: welcome.ip.parse::<IpAddr>().map_err(io::Error::other)?,
-            key: welcome.key.parse().map_err(io::Error::other)?,
-            encrypt: welcome.encrypt,
-            // A dead machine should be found by its heartbeats, which blame no link.
-            timeout: heartbeat_timeout.saturating_mul(2),
-        };
-        let agent = Some((socket, heartbeat_interval(heartbeat_timeout)));
-        Ok(Self { settings, host: welcome.host, agent })
-    }
-
     /// Offers the worker for the next epoch. `alarm` is raised whenever its epoch is over.
     pub fn join(self, contact: Contact, alarm: Arc<Alarm>) -> io::Result<Member> {
         let id = self.settings.me;
@@ -71,11 +26,12 @@ impl Admission {
             membership: Arc::default(),
             dismissed: false,
             orphaned: false,
-            epoch: Epoch::NONE,
+            entered: Arc::default(),
+            alarms: Vec::new(),
             agent: self.agent.as_ref().map(|(socket, _)| socket.try_clone()).transpose()?,
         };
         if state.agent.is_none() {
-            let members = vec![shoal_core::Member { id, pod: String::new(), contact }];
+            let members = vec![shoal_core::Member { id, pod: self.name.clone(), contact }];
             state.membership = Arc::new(Membership { epoch: Epoch(1), members, ..<_>::default() });
         }
         let shared = Arc::new(Shared {
@@ -83,7 +39,6 @@ impl Admission {
             changed: Condvar::new(),
             superseded: AtomicBool::new(false),
             step: AtomicU64::new(0),
-            activity: AtomicU64::new(0),
             alarm,
         });
         if let Some((socket, interval)) = self.agent {
@@ -114,11 +69,9 @@ struct Shared {
     state: Mutex<State>,
     changed: Condvar,
     alarm: Arc<Alarm>,
-    // A healthy step touches only these three, and takes no lock.
+    // A healthy step touches only these two, and takes no lock.
     superseded: AtomicBool,
     step: AtomicU64,
-    /// Counts entries to and exits from Shoal's calls, so it is odd within one.
-    activity: AtomicU64,
 }
 
 struct State {
@@ -128,7 +81,9 @@ struct State {
     /// The agent is gone.
     orphaned: bool,
     /// The epoch that the worker last entered.
-    epoch: Epoch,
+    entered: Arc<Membership>,
+    /// Those of the named groups of that epoch.
+    alarms: Vec<Weak<Alarm>>,
     agent: Option<UnixStream>,
 }
 
@@ -141,11 +96,15 @@ impl Member {
             if state.dismissed || membership.finished {
                 return Some(Next::Leave);
             }
-            let open = membership.epoch > state.epoch && membership.is_live(membership.epoch);
+            let open =
+                membership.epoch > state.entered.epoch && membership.is_live(membership.epoch);
             (open && membership.rank_of(self.id).is_some()).then(|| Next::Enter(membership.clone()))
         })?;
         if let Next::Enter(membership) = &next {
-            self.shared.hear(|state| state.epoch = membership.epoch);
+            self.shared.hear(|state| {
+                state.raise_alarms();
+                state.entered = membership.clone();
+            });
         }
         Ok(next)
     }
@@ -169,8 +128,8 @@ impl Member {
         self.shared.wait(|state| (state.agent.is_none() || state.membership.finished).then_some(()))
     }
 
-    pub fn broke(&self, broken: Broken) {
-        self.shared.tell(|status| status.broken = Some(broken));
+    pub fn reporter(&self) -> Reporter {
+        Reporter(self.shared.clone())
     }
 
     /// The newest membership that the worker has heard of.
@@ -193,12 +152,6 @@ impl Member {
         }
     }
 
-    /// Marks an entry to or an exit from one of Shoal's calls. Time within one is never a hang.
-    #[inline]
-    pub fn cross(&self) {
-        self.shared.activity.store(self.shared.activity.load(Relaxed) + 1, Relaxed);
-    }
-
     /// Sets a metric for the next heartbeat. False if that would pass the limits.
     #[must_use]
     pub fn report(&self, name: &str, value: f64) -> bool {
@@ -209,6 +162,44 @@ impl Member {
         }
         let fits = metrics.len() < limits::METRICS && name.len() <= limits::METRIC_NAME_BYTES;
         fits && metrics.insert(name.into(), value).is_none()
+    }
+}
+
+/// Lets a worker's groups tell the control plane of a failure, and hear of one.
+#[derive(Clone)]
+pub struct Reporter(Arc<Shared>);
+
+impl Reporter {
+    /// Says that the epoch cannot go on. Returns words for the ranks that are known to be gone.
+    pub fn broke(&self, suspect: Option<WorkerId>) -> String {
+        let (entered, newest) = {
+            let state = self.0.state.lock();
+            (state.entered.clone(), state.membership.clone())
+        };
+        self.0.tell(|status| {
+            status.broken.take_if(|broken| broken.epoch != entered.epoch);
+            status.broken.get_or_insert(Broken { epoch: entered.epoch, suspect });
+        });
+        let staying: HashSet<_> = newest.members.iter().map(|member| member.id).collect();
+        let gone = entered
+            .members
+            .iter()
+            .zip(0..)
+            .filter(|(member, _)| !staying.is_empty() && !staying.contains(&member.id));
+        gone.map(|(member, rank)| format!("; rank {rank} in pod {} is gone", member.pod)).collect()
+    }
+
+    pub fn raise_at_end_of_epoch(&self, alarm: &Arc<Alarm>) {
+        self.0.hear(|state| {
+            state.alarms.retain(|alarm| alarm.strong_count() > 0);
+            state.alarms.push(Arc::downgrade(alarm));
+        });
+    }
+}
+
+impl State {
+    fn raise_alarms(&mut self) {
+        self.alarms.drain(..).filter_map(|alarm| alarm.upgrade()).for_each(|alarm| alarm.set(true));
     }
 }
 
@@ -227,8 +218,8 @@ impl Shared {
         let (mut due, mut activity) = (Instant::now(), 0);
         loop {
             if Instant::now() >= due {
-                let before = std::mem::replace(&mut activity, self.activity.load(Relaxed));
-                self.tell(|status| status.busy = activity == before && activity % 2 == 0);
+                let before = std::mem::replace(&mut activity, waiting::activity());
+                self.tell(|status| status.busy = activity == before);
                 due = Instant::now() + interval;
             }
             let limit = Timespec::try_from(due.saturating_duration_since(Instant::now())).ok();
@@ -247,8 +238,12 @@ impl Shared {
     fn hear(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
         change(&mut state);
-        self.alarm.set(state.orphaned || !state.membership.is_live(state.epoch));
-        self.superseded.store(state.membership.epoch > state.epoch, Relaxed);
+        let is_over = state.orphaned || !state.membership.is_live(state.entered.epoch);
+        self.alarm.set(is_over);
+        if is_over {
+            state.raise_alarms();
+        }
+        self.superseded.store(state.membership.epoch > state.entered.epoch, Relaxed);
         self.changed.notify_all();
     }
 
@@ -271,7 +266,10 @@ impl Shared {
             if state.orphaned {
                 return Err(io::Error::new(io::ErrorKind::ConnectionAborted, "it is gone"));
             }
-            self.changed.wait(&mut state);
+            let napped = self.changed.wait_for(&mut state, NAP).timed_out();
+            if napped && !MutexGuard::unlocked(&mut state, waiting::may_go_on) {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
         }
     }
 }

@@ -1,38 +1,102 @@
 use std::fmt;
 
+use bytemuck::{Pod, Zeroable};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::Op;
+
 /// A number that collectives can reduce.
-pub trait Element: bytemuck::Pod + sealed::Arithmetic {
+pub trait Element: Pod + Send + Sync + sealed::Widen {
     const DTYPE: DType;
 }
 
-pub(crate) mod sealed {
-    /// Every operation gives the same bits with its operands swapped, so two ranks that each
-    /// combine the other's data with their own agree exactly.
-    pub trait Arithmetic {
-        fn sum(self, other: Self) -> Self;
-        fn product(self, other: Self) -> Self;
-        fn least(self, other: Self) -> Self;
-        fn greatest(self, other: Self) -> Self;
+/// A truth value in one byte, as NumPy and PyTorch store it. Rust's `bool` cannot hold the bytes
+/// that a peer might send. Sum is "or", and product is "and".
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Bool(u8);
+
+impl From<bool> for Bool {
+    fn from(value: bool) -> Self {
+        Self(value.into())
     }
+}
+
+impl From<Bool> for bool {
+    fn from(value: Bool) -> Self {
+        value.0 != 0
+    }
+}
+
+pub(crate) mod sealed {
+    use crate::Op;
+
+    pub trait Arithmetic: bytemuck::Pod {
+        /// Gives the same bits with the operands swapped, so two ranks that each combine the other's
+        /// data with their own agree exactly. A mean is a sum until it is divided.
+        fn combine(self, other: Self, op: Op) -> Self;
+
+        fn divide(self, _count: usize) -> Self {
+            self
+        }
+    }
+
+    /// The type that sums are kept in. It is the element's own, except for the halves.
+    pub trait Widen: Sized {
+        type Wide: Arithmetic;
+        fn widen(from: &[Self], into: &mut [Self::Wide]);
+        fn narrow(from: &[Self::Wide], into: &mut [Self]);
+    }
+}
+
+macro_rules! own_width {
+    ($type:ty) => {
+        impl sealed::Widen for $type {
+            type Wide = Self;
+            fn widen(from: &[Self], into: &mut [Self]) {
+                into.copy_from_slice(from);
+            }
+            fn narrow(from: &[Self], into: &mut [Self]) {
+                into.copy_from_slice(from);
+            }
+        }
+    };
 }
 
 macro_rules! integer {
     ($type:ty) => {
-        #[inline(always)]
-        fn sum(self, other: Self) -> Self {
-            self.wrapping_add(other)
+        own_width!($type);
+        impl sealed::Arithmetic for $type {
+            #[inline(always)]
+            fn combine(self, other: Self, op: Op) -> Self {
+                match op {
+                    Op::Sum | Op::Mean => self.wrapping_add(other),
+                    Op::Product => self.wrapping_mul(other),
+                    Op::Min => self.min(other),
+                    Op::Max => self.max(other),
+                    Op::And => self & other,
+                    Op::Or => self | other,
+                    Op::Xor => self ^ other,
+                }
+            }
         }
-        #[inline(always)]
-        fn product(self, other: Self) -> Self {
-            self.wrapping_mul(other)
-        }
-        #[inline(always)]
-        fn least(self, other: Self) -> Self {
-            self.min(other)
-        }
-        #[inline(always)]
-        fn greatest(self, other: Self) -> Self {
-            self.max(other)
+    };
+}
+
+macro_rules! truth {
+    ($type:ty) => {
+        own_width!($type);
+        impl sealed::Arithmetic for $type {
+            #[inline(always)]
+            fn combine(self, other: Self, op: Op) -> Self {
+                let (a, b) = (self.0 != 0, other.0 != 0);
+                Self::from(match op {
+                    Op::Sum | Op::Mean | Op::Max | Op::Or => a | b,
+                    Op::Product | Op::Min | Op::And => a & b,
+                    Op::Xor => a ^ b,
+                })
+            }
         }
     };
 }
@@ -41,58 +105,112 @@ macro_rules! integer {
 // becomes the standard one, and ties are settled on the sign bit.
 macro_rules! float {
     ($type:ty) => {
-        #[inline(always)]
-        fn sum(self, other: Self) -> Self {
-            let sum = self + other;
-            if sum.is_nan() { Self::NAN } else { sum }
+        own_width!($type);
+        impl sealed::Arithmetic for $type {
+            #[inline(always)]
+            fn combine(self, other: Self, op: Op) -> Self {
+                let pick = |first: bool, a: Self, b: Self| if first { a } else { b }.to_bits();
+                let (result, unordered) = match op {
+                    Op::Min => {
+                        let bits =
+                            pick(self < other, self, other) | pick(other < self, other, self);
+                        (Self::from_bits(bits), self.is_nan() | other.is_nan())
+                    }
+                    Op::Max => {
+                        let bits =
+                            pick(self > other, self, other) & pick(other > self, other, self);
+                        (Self::from_bits(bits), self.is_nan() | other.is_nan())
+                    }
+                    Op::Product => (self * other, (self * other).is_nan()),
+                    _ => (self + other, (self + other).is_nan()),
+                };
+                if unordered { Self::NAN } else { result }
+            }
+
+            #[inline(always)]
+            fn divide(self, count: usize) -> Self {
+                self / count as Self
+            }
         }
-        #[inline(always)]
-        fn product(self, other: Self) -> Self {
-            let product = self * other;
-            if product.is_nan() { Self::NAN } else { product }
-        }
-        #[inline(always)]
-        fn least(self, other: Self) -> Self {
-            let one = if self < other { self } else { other };
-            let two = if other < self { other } else { self };
-            let least = Self::from_bits(one.to_bits() | two.to_bits());
-            if self.is_nan() | other.is_nan() { Self::NAN } else { least }
-        }
-        #[inline(always)]
-        fn greatest(self, other: Self) -> Self {
-            let one = if self > other { self } else { other };
-            let two = if other > self { other } else { self };
-            let greatest = Self::from_bits(one.to_bits() & two.to_bits());
-            if self.is_nan() | other.is_nan() { Self::NAN } else { greatest }
+    };
+}
+
+macro_rules! half {
+    ($type:ty) => {
+        impl sealed::Widen for $type {
+            type Wide = f32;
+            fn widen(from: &[Self], into: &mut [f32]) {
+                from.convert_to_f32_slice(into);
+            }
+            fn narrow(from: &[f32], into: &mut [Self]) {
+                into.convert_from_f32_slice(from);
+            }
         }
     };
 }
 
 macro_rules! dtypes {
-    ($($name:ident $type:ident $kind:ident),*) => {
+    ($($variant:ident $type:ident $name:literal $kind:ident),*) => {
         /// An element type. The numbers travel between workers, so new ones go last.
         #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-        pub enum DType { $($name),* }
+        pub enum DType { $($variant),* }
 
         impl DType {
-            pub const ALL: &[Self] = &[$(Self::$name),*];
-        }
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
 
-        impl fmt::Display for DType {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(match self { $(Self::$name => stringify!($type)),* })
+            /// As NumPy and PyTorch spell it.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),* }
+            }
+
+            pub fn bytes(self) -> usize {
+                match self { $(Self::$variant => size_of::<$type>()),* }
             }
         }
 
         $(
-            impl Element for $type { const DTYPE: DType = DType::$name; }
-            impl sealed::Arithmetic for $type { $kind!($type); }
+            impl Element for $type { const DTYPE: DType = DType::$variant; }
+            $kind!($type);
         )*
     };
 }
 
 dtypes!(
-    U8 u8 integer, U16 u16 integer, U32 u32 integer, U64 u64 integer,
-    I8 i8 integer, I16 i16 integer, I32 i32 integer, I64 i64 integer,
-    F32 f32 float, F64 f64 float
+    U8 u8 "uint8" integer, U16 u16 "uint16" integer, U32 u32 "uint32" integer, U64 u64 "uint64" integer,
+    I8 i8 "int8" integer, I16 i16 "int16" integer, I32 i32 "int32" integer, I64 i64 "int64" integer,
+    F32 f32 "float32" float, F64 f64 "float64" float,
+    F16 f16 "float16" half, BF16 bf16 "bfloat16" half,
+    Bool Bool "bool" truth
 );
+
+/// Evaluates `$body` with `$type` standing for the Rust type of `$dtype`.
+#[macro_export]
+macro_rules! with_dtype {
+    ($dtype:expr, $type:ident => $body:expr) => {
+        $crate::with_dtype!($dtype, $type, $body,
+            U8 u8, U16 u16, U32 u32, U64 u64, I8 i8, I16 i16, I32 i32, I64 i64, F32 f32, F64 f64,
+            F16 $crate::f16, BF16 $crate::bf16, Bool $crate::Bool)
+    };
+    ($dtype:expr, $type:ident, $body:expr, $($variant:ident $real:ty),*) => {
+        match $dtype { $($crate::DType::$variant => { type $type = $real; $body })* }
+    };
+}
+
+impl DType {
+    /// Only floats have a mean, and only the others have bits.
+    #[inline]
+    pub fn supports(self, op: Op) -> bool {
+        let is_float = matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64);
+        match op {
+            Op::Mean => is_float,
+            Op::And | Op::Or | Op::Xor => !is_float,
+            _ => true,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

@@ -5,5 +5,6 @@ mod dtype;
 mod reduce;
 
 pub use copy::{claim, refill};
-pub use dtype::{DType, Element};
-pub use reduce::{Op, Reducer};
+pub use dtype::{Bool, DType, Element};
+pub use half::{bf16, f16};
+pub use reduce::{Op, Reducer, reduce};

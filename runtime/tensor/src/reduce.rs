@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use multiversion::multiversion;
 
 use crate::Element;
+use crate::dtype::sealed::Arithmetic;
 
 /// How two elements combine. Integers wrap, and NaN propagates.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -16,15 +17,32 @@ pub enum Op {
     Product,
     Min,
     Max,
+    Mean,
+    And,
+    Or,
+    Xor,
 }
 
 impl Op {
-    pub const ALL: &[Self] = &[Self::Sum, Self::Product, Self::Min, Self::Max];
+    pub const ALL: &[Self] = &[
+        Self::Sum,
+        Self::Product,
+        Self::Min,
+        Self::Max,
+        Self::Mean,
+        Self::And,
+        Self::Or,
+        Self::Xor,
+    ];
+
+    pub fn name(self) -> &'static str {
+        ["sum", "product", "min", "max", "mean", "and", "or", "xor"][self as usize]
+    }
 }
 
 impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["sum", "product", "min", "max"][*self as usize])
+        f.write_str(self.name())
     }
 }
 
@@ -33,19 +51,30 @@ impl fmt::Display for Op {
 pub struct Reducer {
     fold: fn(&mut [u8], &[u8]),
     merge: fn(&mut [u8], &mut [u8]),
+    divide: Option<fn(&mut [u8], usize)>,
 }
 
 impl Reducer {
+    /// Nothing for the half types, whose partial results would be rounded. They need [`reduce`].
     #[inline]
-    pub fn new<T: Element>(op: Op) -> Self {
-        fn of<T: Element, const OP: usize>() -> Reducer {
-            Reducer { fold: fold::<T, OP>, merge: merge::<T, OP> }
+    pub fn new<T: Element>(op: Op) -> Option<Self> {
+        (size_of::<T>() == size_of::<T::Wide>()).then(|| Self::of::<T::Wide>(op))
+    }
+
+    #[inline]
+    fn of<T: Arithmetic>(op: Op) -> Self {
+        fn with<T: Arithmetic, const OP: usize>() -> Reducer {
+            Reducer { fold: fold::<T, OP>, merge: merge::<T, OP>, divide: None }
         }
         match op {
-            Op::Sum => of::<T, { Op::Sum as usize }>(),
-            Op::Product => of::<T, { Op::Product as usize }>(),
-            Op::Min => of::<T, { Op::Min as usize }>(),
-            Op::Max => of::<T, { Op::Max as usize }>(),
+            Op::Sum => with::<T, { Op::Sum as usize }>(),
+            Op::Product => with::<T, { Op::Product as usize }>(),
+            Op::Min => with::<T, { Op::Min as usize }>(),
+            Op::Max => with::<T, { Op::Max as usize }>(),
+            Op::Mean => Self { divide: Some(divide::<T>), ..with::<T, { Op::Sum as usize }>() },
+            Op::And => with::<T, { Op::And as usize }>(),
+            Op::Or => with::<T, { Op::Or as usize }>(),
+            Op::Xor => with::<T, { Op::Xor as usize }>(),
         }
     }
 
@@ -62,37 +91,70 @@ impl Reducer {
         assert_eq!(one.len(), other.len());
         (self.merge)(one, other);
     }
+
+    /// Turns the combination of `count` operands into the result.
+    #[inline]
+    pub fn finish(self, data: &mut [u8], count: usize) {
+        if let Some(divide) = self.divide {
+            divide(data, count);
+        }
+    }
+}
+
+/// Reduces `operands`, in order, into `into`. Half types are rounded once, at the end.
+pub fn reduce<T: Element>(into: &mut [T], operands: &[&[T]], op: Op) {
+    const BLOCK: usize = 1024;
+    let [first, rest @ ..] = operands else { return };
+    let (reducer, mut blocks) = (Reducer::of::<T::Wide>(op), None);
+    for (into, start) in into.chunks_mut(BLOCK).zip((0..).step_by(BLOCK)) {
+        let range = start..start + into.len();
+        if size_of::<T>() == size_of::<T::Wide>() {
+            into.copy_from_slice(&first[range.clone()]);
+            let into = cast_slice_mut(into);
+            rest.iter().for_each(|operand| reducer.fold(into, cast_slice(&operand[range.clone()])));
+            reducer.finish(into, operands.len());
+            continue;
+        }
+        let [total, next] = blocks.get_or_insert([[T::Wide::zeroed(); BLOCK]; 2]);
+        let (total, next) = (&mut total[..into.len()], &mut next[..into.len()]);
+        T::widen(&first[range.clone()], total);
+        for operand in rest {
+            T::widen(&operand[range.clone()], next);
+            reducer.fold(cast_slice_mut(total), cast_slice(next));
+        }
+        reducer.finish(cast_slice_mut(total), operands.len());
+        T::narrow(total, into);
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
 struct Unaligned<T>(T);
 
-impl<T: Element> Unaligned<T> {
-    #[inline(always)]
-    fn combine(self, other: Self, op: Op) -> Self {
-        let (a, b) = (self.0, other.0);
-        Self(match op {
-            Op::Sum => a.sum(b),
-            Op::Product => a.product(b),
-            Op::Min => a.least(b),
-            Op::Max => a.greatest(b),
-        })
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+fn fold<T: Arithmetic, const OP: usize>(into: &mut [u8], from: &[u8]) {
+    for (a, b) in
+        cast_slice_mut::<_, Unaligned<T>>(into).iter_mut().zip(cast_slice::<_, Unaligned<T>>(from))
+    {
+        a.0 = T::combine(a.0, b.0, Op::ALL[OP]);
     }
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn fold<T: Element, const OP: usize>(into: &mut [u8], from: &[u8]) {
-    for (a, b) in cast_slice_mut::<_, Unaligned<T>>(into).iter_mut().zip(cast_slice(from)) {
-        *a = a.combine(*b, Op::ALL[OP]);
-    }
-}
-
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn merge<T: Element, const OP: usize>(one: &mut [u8], other: &mut [u8]) {
-    for (a, b) in cast_slice_mut::<_, Unaligned<T>>(one).iter_mut().zip(cast_slice_mut(other)) {
-        *a = a.combine(*b, Op::ALL[OP]);
+fn merge<T: Arithmetic, const OP: usize>(one: &mut [u8], other: &mut [u8]) {
+    for (a, b) in cast_slice_mut::<_, Unaligned<T>>(one)
+        .iter_mut()
+        .zip(cast_slice_mut::<_, Unaligned<T>>(other))
+    {
+        a.0 = T::combine(a.0, b.0, Op::ALL[OP]);
         *b = *a;
+    }
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+fn divide<T: Arithmetic>(data: &mut [u8], count: usize) {
+    for value in cast_slice_mut::<_, Unaligned<T>>(data) {
+        value.0 = T::divide(value.0, count);
     }
 }
 
@@ -102,7 +164,7 @@ mod tests {
 
     fn fold<T: Element>(op: Op, into: &[T], from: &[T]) -> Vec<T> {
         let mut into = into.to_vec();
-        Reducer::new::<T>(op).fold(cast_slice_mut(&mut into), cast_slice(from));
+        Reducer::new::<T>(op).unwrap().fold(cast_slice_mut(&mut into), cast_slice(from));
         into
     }
 
@@ -127,7 +189,7 @@ mod tests {
         let values = [0.0, -0.0, 1.5, -2.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, odd_nan];
         let a: Vec<f32> = values.iter().flat_map(|&v| [v; 8]).collect();
         let b = values.repeat(8);
-        for &op in Op::ALL {
+        for &op in Op::ALL.iter().filter(|&&op| crate::DType::F32.supports(op)) {
             let (ab, ba) = (fold(op, &a, &b), fold(op, &b, &a));
             assert_eq!(cast_slice::<_, u32>(&ab), cast_slice::<_, u32>(&ba), "{op}");
             assert!((0..64).all(|i| ab[i].is_nan() || !(a[i].is_nan() || b[i].is_nan())), "{op}");

@@ -17,6 +17,9 @@ pub struct PublicKey(pub(crate) [u8; 32]);
 pub struct BadKey;
 
 impl Key {
+    /// Known to all. What is derived from it is as secret as the purpose given.
+    pub const PUBLIC: Self = Self([0; 32]);
+
     pub fn generate() -> Self {
         Self(random())
     }

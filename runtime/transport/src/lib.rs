@@ -6,12 +6,12 @@
 
 mod alarm;
 mod key;
-mod patience;
 pub mod shm;
 pub mod tcp;
 pub mod tls;
+pub mod waiting;
 
-pub use alarm::Alarm;
+pub use alarm::{Alarm, Notice};
 pub use key::{BadKey, Key, PublicKey};
 
 /// What a call is, in 16 bytes that every rank must agree on.
@@ -22,10 +22,29 @@ pub type Signature = [u64; 2];
 pub enum Error {
     #[error("the epoch is over")]
     Interrupted,
+    #[error("the wait was cancelled")]
+    Cancelled,
+    #[error("nothing happened for {0:?}")]
+    TimedOut(std::time::Duration),
     #[error("the link to peer {peer} failed: {source}")]
     Link { peer: usize, source: std::io::Error },
     #[error("peer {peer} is making another call")]
     Mismatch { peer: usize, theirs: Signature },
+    #[error("peer {peer} has {sent} elements where {expected} are expected")]
+    Lengths { peer: usize, sent: usize, expected: usize },
+}
+
+impl Error {
+    /// The same error, with peers numbered from `first`.
+    #[must_use]
+    pub fn counting_from(mut self, first: usize) -> Self {
+        if let Self::Link { peer, .. } | Self::Mismatch { peer, .. } | Self::Lengths { peer, .. } =
+            &mut self
+        {
+            *peer += first;
+        }
+        self
+    }
 }
 
 /// A number that nobody can guess.

@@ -16,7 +16,7 @@ const PAGE: usize = 4096;
 pub struct Arguments {
     #[arg(value_enum)]
     collective: Collective,
-    /// Bytes from each rank, such as 8, 4K or 64M
+    /// Bytes from one rank to another, such as 8, 4K or 64M
     #[arg(long, num_args = 1.., value_delimiter = ',', value_parser = size, default_value = "8,4K,256K,4M,64M")]
     sizes: Vec<usize>,
     /// Use buffers that Shoal allocates, which the ranks of a pod reduce without copying
@@ -31,11 +31,19 @@ pub struct Arguments {
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 enum Collective {
     Allreduce,
     Broadcast,
     Allgather,
+    Reduce,
+    Gather,
+    Scatter,
+    ReduceScatter,
+    AllToAll,
+    Barrier,
+    /// From each rank to the next
+    Send,
 }
 
 #[derive(Serialize)]
@@ -71,45 +79,103 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn measure(world: &mut World, arguments: &Arguments, bytes: usize) -> Result<Row, Error> {
+impl Collective {
+    /// How many blocks a rank's buffer has, and how many its separate input.
+    fn blocks(self, ranks: usize) -> (usize, usize) {
+        match self {
+            Self::Allreduce | Self::Broadcast | Self::Reduce | Self::Barrier => (1, 0),
+            Self::Allgather => (ranks, 0),
+            Self::Gather => (ranks, 1),
+            Self::Scatter | Self::ReduceScatter => (1, ranks),
+            Self::AllToAll => (ranks, ranks),
+            Self::Send => (1, 1),
+        }
+    }
+
+    #[inline]
+    fn call(
+        self,
+        world: &World,
+        data: &mut [f32],
+        input: &[f32],
+        count: usize,
+    ) -> Result<(), Error> {
+        let inputs = || input.chunks(count).collect::<Vec<_>>();
+        let (rank, ranks) = (world.rank(), world.size());
+        match self {
+            Self::Allreduce => world.allreduce(data, Op::Sum),
+            Self::Broadcast => world.broadcast(data, 0),
+            Self::Allgather => world.allgather_in_place(data),
+            Self::Reduce => world.reduce(data, Op::Sum, 0),
+            Self::Gather => world.gather(input, &mut data.chunks_mut(count).collect::<Vec<_>>(), 0),
+            Self::Scatter => world.scatter(&inputs(), data, 0),
+            Self::ReduceScatter => world.reduce_scatter(&inputs(), data, Op::Sum),
+            Self::AllToAll => {
+                world.all_to_all(&inputs(), &mut data.chunks_mut(count).collect::<Vec<_>>())
+            }
+            Self::Barrier => world.barrier(),
+            Self::Send if ranks == 1 => world.all_to_all(&[input], &mut [data]),
+            Self::Send => {
+                // Odd ranks receive first, so that a ring of large sends cannot wait for itself.
+                let send = |turn: usize| {
+                    if rank % 2 == turn { world.send(input, (rank + 1) % ranks, 0) } else { Ok(()) }
+                };
+                send(0)?;
+                world.recv(data, Some((rank + ranks - 1) % ranks), 0)?;
+                send(1)
+            }
+        }
+    }
+
+    /// Element `at` of the buffer's `block` after `calls` calls, when rank `r` began with `at + r + 1`.
+    fn expected(self, world: &World, block: usize, at: usize, calls: u32) -> f32 {
+        let (rank, ranks) = (world.rank(), world.size());
+        let (from, sum) =
+            (|rank: usize| (at + rank + 1) as f32, (ranks * at + ranks * (ranks + 1) / 2) as f32);
+        match self {
+            Self::Allreduce => sum * (ranks as f32).powi(calls as i32 - 1),
+            Self::Reduce if rank == 0 => from(0) + (sum - from(0)) * calls as f32,
+            Self::ReduceScatter => sum,
+            Self::Broadcast | Self::Scatter => from(0),
+            Self::Allgather | Self::AllToAll => from(block),
+            Self::Gather if rank == 0 => from(block),
+            Self::Send => from((rank + ranks - 1) % ranks),
+            Self::Reduce | Self::Gather | Self::Barrier => from(rank),
+        }
+    }
+}
+
+fn measure(world: &World, arguments: &Arguments, bytes: usize) -> Result<Row, Error> {
     let (op, rank, ranks, count) = (arguments.collective, world.rank(), world.size(), bytes / 4);
-    let len = count * if op == Collective::Allgather { ranks } else { 1 };
-    let (mut shared, mut private);
-    let data = if arguments.shared {
-        shared = world.empty::<f32>(len)?;
-        &mut shared[..]
+    let (len, input_len) = op.blocks(ranks);
+    let (mut shared, mut private, len, all) =
+        (None, Vec::new(), len * count, (len + input_len) * count);
+    let both = if arguments.shared {
+        &mut shared.insert(world.empty::<f32>(all)?)[..]
     } else {
-        private = vec![0f32; len + PAGE];
+        private.resize(all + PAGE, 0f32);
         let start = private.as_ptr().align_offset(PAGE);
-        &mut private[start..][..len]
+        &mut private[start..][..all]
     };
     // Sums grow by a factor of `ranks` with each call, and must stay within float32.
     let calls = if bytes <= 4096 { 16.min(90 / ranks.ilog2().max(1)) } else { 1 };
-    let growth = (ranks as f32).powi(calls as i32 - 1);
     let (start, mut times, mut more) = (Instant::now(), Vec::new(), [1u8]);
     while more == [1] {
-        for block in data.chunks_mut(count) {
+        for block in both.chunks_mut(count) {
             block
                 .iter_mut()
                 .zip(0u32..)
                 .for_each(|(value, at)| *value = (at % 256 + rank as u32 + 1) as i32 as f32);
         }
+        let (data, input) = both.split_at_mut(len);
         world.barrier()?;
         let began = Instant::now();
-        for _ in 0..calls {
-            match op {
-                Collective::Allreduce => world.allreduce(data, Op::Sum)?,
-                Collective::Broadcast => world.broadcast(data, 0)?,
-                Collective::Allgather => world.allgather_in_place(data)?,
-            }
-        }
+        (0..calls).try_for_each(|_| op.call(world, data, input, count))?;
         times.push(began.elapsed().as_secs_f64() * 1e6 / f64::from(calls));
         world.barrier()?;
         for (index, block) in data.chunks(count).enumerate() {
-            let expected: [f32; 256] = std::array::from_fn(|at| match op {
-                Collective::Allreduce => (ranks * at + ranks * (ranks + 1) / 2) as f32 * growth,
-                _ => (at + index + 1) as f32,
-            });
+            let expected: [f32; 256] =
+                std::array::from_fn(|at| op.expected(world, index, at, calls));
             let right =
                 |all: bool, (got, want): (&f32, &f32)| all & ((got - want).abs() <= 1e-4 * want);
             if !block.chunks(256).all(|part| part.iter().zip(&expected).fold(true, right)) {

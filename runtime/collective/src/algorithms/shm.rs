@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use shoal_tensor::{Reducer, claim, refill};
+use shoal_tensor::{Op, Reducer, claim, refill};
 use shoal_transport::shm::{CELL_BYTES, Circle, STAGE_BYTES};
 use shoal_transport::{Error, Signature};
 
@@ -154,16 +154,7 @@ pub fn share(
         let peer = 1 - circle.me();
         let [own, theirs] =
             data.get_disjoint_mut([own, owns(peer)]).expect("owners do not overlap");
-        let (mut own, mut theirs) = (own.chunks(CELL_BYTES), theirs.chunks_mut(CELL_BYTES));
-        refill(circle.cell(peer), &mut [], own.next().unwrap_or_default());
-        for _ in 0..longest.div_ceil(CELL_BYTES) {
-            circle.swap(call)?;
-            refill(
-                circle.cell(peer),
-                theirs.next().unwrap_or_default(),
-                own.next().unwrap_or_default(),
-            );
-        }
+        through_cells(circle, call, &[&*own; 2], &mut [(peer, theirs)], longest)?;
     } else {
         for window in pieces(0..longest.max(1), STAGE_BYTES) {
             let piece = |owned: Range<usize>| {
@@ -179,6 +170,48 @@ pub fn share(
         }
     }
     circle.confirm()
+}
+
+/// Gives `send[w]` to each other worker `w`, and fills `receive[w]` from it.
+pub fn trade(
+    circle: &mut Circle,
+    call: Signature,
+    send: &[&[u8]],
+    receive: &mut [&mut [u8]],
+) -> Result<(), Error> {
+    let mut longest = [circle.others().map(|peer| send[peer].len() as u64).max().unwrap_or(0)];
+    let most = Reducer::new::<u64>(Op::Max).expect("integers have reducers");
+    everyone_reduces(circle, call, bytemuck::cast_slice_mut(&mut longest), most)?;
+    circle.confirm()?;
+    let me = circle.me();
+    let receive = receive.iter_mut().map(|part| &mut **part).enumerate();
+    let mut receive: Vec<_> = receive.filter(|&(peer, _)| peer != me).collect();
+    through_cells(circle, call, send, &mut receive, longest[0] as usize)?;
+    circle.confirm()
+}
+
+/// `receive` names the peers. `longest` is the most that any worker sends any other.
+#[inline]
+fn through_cells(
+    circle: &mut Circle,
+    call: Signature,
+    send: &[&[u8]],
+    receive: &mut [(usize, &mut [u8])],
+    longest: usize,
+) -> Result<(), Error> {
+    let cut =
+        |round: usize, len: usize| len.min(round * CELL_BYTES)..len.min((round + 1) * CELL_BYTES);
+    for round in 0..=longest.div_ceil(CELL_BYTES) {
+        if round > 0 {
+            circle.swap(call)?;
+        }
+        for (peer, into) in receive.iter_mut() {
+            let (arrived, next) =
+                (round.checked_sub(1).map_or(0..0, |last| cut(last, into.len())), send[*peer]);
+            refill(circle.cell(*peer), &mut into[arrived], &next[cut(round, next.len())]);
+        }
+    }
+    Ok(())
 }
 
 pub fn broadcast(

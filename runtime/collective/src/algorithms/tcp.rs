@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use shoal_tensor::Reducer;
 use shoal_transport::Error;
-use shoal_transport::tcp::{Exchange, Fold, Mesh};
+use shoal_transport::tcp::{Buffers, Exchange, Fold, Mesh};
 
 use super::{part, pieces};
 
@@ -19,6 +19,37 @@ const SEGMENT_BYTES_PER_HOST: usize = 512 << 10;
 const LENT_BYTES_PER_HOST: usize = 256 << 10;
 
 type Leg = Option<(usize, Range<usize>)>;
+
+/// A mesh as the hosts' first ranks see it, numbered by host.
+pub struct Hosts<'a> {
+    pub mesh: &'a mut Mesh,
+    /// Each host's first rank, and then the number of ranks.
+    pub bounds: &'a [usize],
+    pub me: usize,
+}
+
+impl Hosts<'_> {
+    #[inline]
+    fn me(&self) -> usize {
+        self.me
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    #[inline]
+    fn exchange(&mut self, data: &mut [u8], exchange: &Exchange<'_>) -> Result<(), Error> {
+        let by_rank = |leg: &Leg| leg.clone().map(|(host, range)| (self.bounds[host], range));
+        let exchange = Exchange {
+            send: by_rank(&exchange.send),
+            receive: by_rank(&exchange.receive),
+            fold: exchange.fold,
+        };
+        self.mesh.exchange(Buffers::One(data), &exchange)
+    }
+}
 
 /// The hosts, folded onto a power of two. The first `spare` corners each stand for two neighbours,
 /// of which the odd one does the work.
@@ -46,7 +77,7 @@ impl Cube {
     /// what those hosts have to tell.
     #[inline]
     fn spread(
-        mesh: &mut Mesh,
+        mesh: &mut Hosts<'_>,
         data: &mut [u8],
         fold: Option<Fold<'_>>,
         carried: impl Fn(Range<usize>) -> Range<usize>,
@@ -79,17 +110,17 @@ impl Cube {
     }
 
     /// The opening of a call that goes on elsewhere. Two hosts need none, as they have one link.
-    fn agree(mesh: &mut Mesh) -> Result<(), Error> {
+    fn agree(mesh: &mut Hosts<'_>) -> Result<(), Error> {
         if mesh.size() == 2 { Ok(()) } else { Self::barrier(mesh) }
     }
 
-    fn barrier(mesh: &mut Mesh) -> Result<(), Error> {
+    fn barrier(mesh: &mut Hosts<'_>) -> Result<(), Error> {
         Self::spread(mesh, &mut [], None, |_| 0..0)
     }
 }
 
 #[inline]
-pub fn allreduce(mesh: &mut Mesh, data: &mut [u8], reducer: Reducer) -> Result<(), Error> {
+pub fn allreduce(mesh: &mut Hosts<'_>, data: &mut [u8], reducer: Reducer) -> Result<(), Error> {
     let fold: Fold<'_> = &|into, from| reducer.fold(into, from);
     let (len, hosts) = (data.len(), mesh.size());
     if len <= SMALL_BYTES {
@@ -113,8 +144,8 @@ pub fn allreduce(mesh: &mut Mesh, data: &mut [u8], reducer: Reducer) -> Result<(
     })
 }
 
-fn is_lent(mesh: &Mesh, len: usize) -> bool {
-    mesh.can_lend() && len >= LENT_BYTES_PER_HOST * mesh.size()
+fn is_lent(mesh: &Hosts<'_>, len: usize) -> bool {
+    mesh.mesh.can_lend() && len >= LENT_BYTES_PER_HOST * mesh.size()
 }
 
 /// Does `work` on `len` bytes, without copying what it sends if that is worth two barriers.
@@ -122,21 +153,22 @@ fn is_lent(mesh: &Mesh, len: usize) -> bool {
 /// After the first, every peer has the bytes. The second is for a host that gives up during the
 /// first and reuses its buffer: a slower peer that read the changed bytes then cannot finish.
 fn lending(
-    mesh: &mut Mesh,
+    mesh: &mut Hosts<'_>,
     len: usize,
-    work: impl FnOnce(&mut Mesh) -> Result<(), Error>,
+    work: impl FnOnce(&mut Hosts<'_>) -> Result<(), Error>,
 ) -> Result<(), Error> {
     if !is_lent(mesh, len) {
         return work(mesh);
     }
-    mesh.lend(work)?;
+    let (bounds, me) = (mesh.bounds, mesh.me);
+    mesh.mesh.lend(|mesh| work(&mut Hosts { mesh, bounds, me }))?;
     Cube::barrier(mesh).and_then(|()| Cube::barrier(mesh))
 }
 
 /// Hands half of `whole` to the host `span` away, reduces the other half with the rest of the
 /// cube, and swaps results. The last pair swap all they have, which is as many bytes in one round.
 fn halve(
-    mesh: &mut Mesh,
+    mesh: &mut Hosts<'_>,
     data: &mut [u8],
     fold: Fold<'_>,
     whole: Range<usize>,
@@ -159,7 +191,7 @@ fn halve(
 
 /// Passes parts once around the ring. This host begins by sending part `first`.
 fn ring(
-    mesh: &mut Mesh,
+    mesh: &mut Hosts<'_>,
     data: &mut [u8],
     fold: Option<Fold<'_>>,
     first: usize,
@@ -173,13 +205,13 @@ fn ring(
     })
 }
 
-fn neighbours(mesh: &Mesh) -> (usize, usize) {
+fn neighbours(mesh: &Hosts<'_>) -> (usize, usize) {
     ((mesh.me() + mesh.size() - 1) % mesh.size(), (mesh.me() + 1) % mesh.size())
 }
 
 /// `owned(hosts)` is the range of `data` that those neighbouring hosts begin with.
 pub fn allgather(
-    mesh: &mut Mesh,
+    mesh: &mut Hosts<'_>,
     data: &mut [u8],
     owned: impl Fn(Range<usize>) -> Range<usize>,
 ) -> Result<(), Error> {
@@ -192,7 +224,7 @@ pub fn allgather(
     })
 }
 
-pub fn broadcast(mesh: &mut Mesh, data: &mut [u8], root: usize) -> Result<(), Error> {
+pub fn broadcast(mesh: &mut Hosts<'_>, data: &mut [u8], root: usize) -> Result<(), Error> {
     let len = data.len();
     lending(mesh, len, |mesh| {
         if len > SMALL_BYTES && mesh.size() > 2 {
@@ -203,7 +235,7 @@ pub fn broadcast(mesh: &mut Mesh, data: &mut [u8], root: usize) -> Result<(), Er
 }
 
 /// From the root around the ring. Each host passes on one piece while it takes the next.
-fn chain(mesh: &mut Mesh, data: &mut [u8], root: usize) -> Result<(), Error> {
+fn chain(mesh: &mut Hosts<'_>, data: &mut [u8], root: usize) -> Result<(), Error> {
     let (before, after) = neighbours(mesh);
     let mut send = None;
     for piece in pieces(0..data.len(), SEGMENT_BYTES_PER_HOST) {

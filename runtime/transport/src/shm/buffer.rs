@@ -126,6 +126,13 @@ impl<T: Pod> DerefMut for SharedBuffer<T> {
     }
 }
 
+impl<T> SharedBuffer<T> {
+    /// Lets go of the buffer, but keeps its contents for as long as any process has the memfd.
+    pub(super) fn leave_to_peers(self) {
+        self.memory.heap.lock().buffers.remove(&self.mapping.as_ptr().addr());
+    }
+}
+
 impl<T> Drop for SharedBuffer<T> {
     fn drop(&mut self) {
         if let Some(extent) = self.memory.heap.lock().buffers.remove(&self.mapping.as_ptr().addr())

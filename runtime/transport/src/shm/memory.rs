@@ -52,6 +52,8 @@ impl Memory {
 pub(super) struct Region {
     pub file: File,
     mapping: MmapRaw,
+    /// Its owner's descriptor, under `/proc`.
+    path: String,
 }
 
 impl Region {
@@ -59,17 +61,25 @@ impl Region {
         let gone = || io::Error::other("its process is gone");
         let path = format!("/proc/{pid}/fd/{fd}");
         // The numbers may have passed to another process and file, which must stay untouched.
-        if !std::fs::read_link(&path)?.to_string_lossy().starts_with("/memfd:shoal") {
+        if !is_shoals(&path) {
             return Err(gone());
         }
-        let region = Self::map(OpenOptions::new().read(true).write(true).open(path)?)?;
+        let region = Self {
+            path: path.clone(),
+            ..Self::map(OpenOptions::new().read(true).write(true).open(path)?)?
+        };
         let is_theirs = region.mailbox().owner.load(Ordering::Acquire) == owner.0;
         is_theirs.then_some(region).ok_or_else(gone)
     }
 
+    /// False once the owner has died.
+    pub fn is_held(&self) -> bool {
+        is_shoals(&self.path)
+    }
+
     fn map(file: File) -> io::Result<Self> {
         let mapping = map_range(&file, 0, size_of::<Mailbox>() as u64)?;
-        Ok(Self { file, mapping })
+        Ok(Self { file, mapping, path: String::new() })
     }
 
     #[inline]
@@ -78,6 +88,11 @@ impl Region {
         // Every field is atomic or in a cell, and valid whatever its bytes.
         unsafe { &*self.mapping.as_ptr().cast() }
     }
+}
+
+fn is_shoals(descriptor: &str) -> bool {
+    std::fs::read_link(descriptor)
+        .is_ok_and(|file| file.to_string_lossy().starts_with("/memfd:shoal"))
 }
 
 /// Maps part of a file, which must exist: touching a page past its end would be fatal.
@@ -92,7 +107,7 @@ pub(super) fn map_range(file: &File, offset: u64, len: u64) -> io::Result<MmapRa
 #[repr(C)]
 pub(super) struct Mailbox {
     owner: AtomicU64,
-    /// The epoch that the slots and buffers belong to, or 0 once the owner has given it up.
+    /// The epoch that the slots and buffers belong to, with a mark once the owner has left it.
     pub epoch: AtomicU64,
     /// Where that epoch's cells begin in the memfd.
     pub cells: AtomicU64,

@@ -14,6 +14,7 @@ use shoal_core::{Epoch, WorkerId};
 
 use super::link::Link;
 use super::pipe::{Pipe, Quiet};
+use super::post::Post;
 use crate::{Alarm, Key, tls};
 
 /// Changes whenever the frames or the algorithms that use them do.
@@ -38,16 +39,27 @@ pub struct Arrival {
     pub link: io::Result<Link>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Collectives,
+    /// Within a host it needs no encryption.
+    Post {
+        is_local: bool,
+    },
+}
+
+/// Accepts connections until it is dropped.
 pub struct Connector {
     pub address: SocketAddr,
     listener: TcpListener,
-    pub shared: Arc<Shared>,
+    pub endpoint: Arc<Endpoint>,
 }
 
-pub struct Shared {
+pub struct Endpoint {
     pub settings: Settings,
     pub alarm: Arc<Alarm>,
     pub arrivals: Mutex<Vec<Arrival>>,
+    pub post: Mutex<Weak<Post>>,
     client: Arc<ClientConfig>,
     server: Arc<ServerConfig>,
 }
@@ -56,22 +68,30 @@ impl Connector {
     pub fn listen(settings: Settings, alarm: Arc<Alarm>) -> io::Result<Self> {
         let listener = TcpListener::bind((settings.ip, 0))?;
         let public = settings.key.public();
-        let shared = Arc::new(Shared {
+        let endpoint = Arc::new(Endpoint {
             client: tls::client(&settings.key, public),
             server: tls::server(&settings.key, move |key| *key == public),
             arrivals: Mutex::default(),
+            post: Mutex::default(),
             settings,
             alarm,
         });
-        let (accepting, for_thread) = (listener.try_clone()?, shared.clone());
+        let (accepting, for_thread) = (listener.try_clone()?, endpoint.clone());
         spawn(move || accept(&accepting, &for_thread))?;
-        Ok(Self { address: listener.local_addr()?, listener, shared })
+        Ok(Self { address: listener.local_addr()?, listener, endpoint })
     }
 
     pub fn dial(&self, peer: WorkerId, address: SocketAddr, epoch: Epoch) -> io::Result<()> {
-        let shared = self.shared.clone();
+        let endpoint = self.endpoint.clone();
         spawn(move || {
-            shared.deliver(Arrival { peer, epoch, link: shared.call(peer, address, epoch) })
+            let pipe = endpoint.call(
+                peer,
+                address,
+                epoch,
+                Purpose::Collectives,
+                endpoint.settings.timeout,
+            );
+            endpoint.deliver(Arrival { peer, epoch, link: pipe.map(Link::new) });
         })
     }
 }
@@ -82,11 +102,11 @@ impl Drop for Connector {
     }
 }
 
-fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+pub fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().name("shoal-connect".into()).spawn(work).map(drop)
 }
 
-fn accept(listener: &TcpListener, shared: &Arc<Shared>) {
+fn accept(listener: &TcpListener, endpoint: &Arc<Endpoint>) {
     let mut unfinished = VecDeque::<Weak<TcpStream>>::new();
     for socket in listener.incoming() {
         let socket = match socket {
@@ -104,69 +124,81 @@ fn accept(listener: &TcpListener, shared: &Arc<Shared>) {
             let _ = oldest.shutdown(Shutdown::Both);
         }
         unfinished.push_back(Arc::downgrade(&socket));
-        let shared = shared.clone();
+        let endpoint = endpoint.clone();
         // A caller that fails here is dropped without a word. If it is a peer, it reports that.
-        let _ = spawn(move || {
-            if let Ok(arrival) = shared.answer(&socket) {
-                shared.deliver(arrival);
-            }
-        });
+        let _ = spawn(move || drop(endpoint.answer(socket)));
     }
 }
 
-// The caller sends a greeting and the answerer one byte, both under TLS. The caller then sends one
-// bare byte, which tells the answerer that no later byte can be mistaken for a TLS record.
-impl Shared {
-    fn call(&self, peer: WorkerId, address: SocketAddr, epoch: Epoch) -> io::Result<Link> {
-        let socket = TcpStream::connect_timeout(&address, self.settings.timeout)?;
-        let mut bare = self.prepare(&socket)?;
+// The caller sends a greeting and the answerer one byte, both under TLS. Without encryption the
+// caller then sends one bare byte, so that no later byte can be mistaken for a TLS record.
+impl Endpoint {
+    pub fn call(
+        &self,
+        peer: WorkerId,
+        address: SocketAddr,
+        epoch: Epoch,
+        purpose: Purpose,
+        timeout: Duration,
+    ) -> io::Result<Pipe> {
+        let socket = TcpStream::connect_timeout(&address, timeout)?;
+        let mut bare = prepare(&socket, timeout)?;
         let mut tls = ClientConnection::new(self.client.clone(), tls::server_name())
             .map_err(io::Error::other)?;
         let mut stream = Stream::new(&mut tls, &mut bare);
-        let greeting = [PROTOCOL, self.settings.me.0, peer.0, epoch.0].map(u64::to_le);
-        stream.write_all(bytemuck::bytes_of(&greeting))?;
+        let encrypt = self.settings.encrypt && !matches!(purpose, Purpose::Post { is_local: true });
+        let is_post = matches!(purpose, Purpose::Post { .. });
+        let greeting =
+            [PROTOCOL, self.settings.me.0, peer.0, epoch.0, is_post.into(), encrypt.into()];
+        stream.write_all(bytemuck::bytes_of(&greeting.map(u64::to_le)))?;
         stream.read_exact(&mut [0])?;
-        if !self.settings.encrypt {
+        if !encrypt {
             bare.write_all(&[0])?;
         }
-        self.link(socket, tls.into())
+        Pipe::new(socket, encrypt.then(|| tls.into()), self.settings.timeout)
     }
 
-    fn answer(&self, socket: &TcpStream) -> io::Result<Arrival> {
-        let mut bare = self.prepare(socket)?;
+    fn answer(&self, socket: Arc<TcpStream>) -> io::Result<()> {
+        let mut bare = prepare(&socket, self.settings.timeout)?;
         let mut tls = ServerConnection::new(self.server.clone()).map_err(io::Error::other)?;
         let mut stream = Stream::new(&mut tls, &mut bare);
-        let mut greeting = [0u64; 4];
+        let mut greeting = [0u64; 6];
         stream.read_exact(bytemuck::bytes_of_mut(&mut greeting))?;
-        let [protocol, from, to, epoch] = greeting.map(u64::from_le);
+        let [protocol, from, to, epoch, is_post, encrypt] = greeting.map(u64::from_le);
         if (protocol, to) != (PROTOCOL, self.settings.me.0) {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
         stream.write_all(&[0])?;
         stream.flush()?;
-        if !self.settings.encrypt {
+        if encrypt == 0 {
             bare.read_exact(&mut [0])?;
         }
-        let link = self.link(socket.try_clone()?, tls.into());
-        Ok(Arrival { peer: WorkerId(from), epoch: Epoch(epoch), link })
-    }
-
-    fn prepare<'a>(&self, socket: &'a TcpStream) -> io::Result<Quiet<'a>> {
-        socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(self.settings.timeout))?;
-        socket.set_write_timeout(Some(self.settings.timeout))?;
-        Ok(Quiet(socket))
-    }
-
-    fn link(&self, socket: TcpStream, tls: rustls::Connection) -> io::Result<Link> {
-        Pipe::new(socket, self.settings.encrypt.then_some(tls), self.settings.timeout)
-            .map(Link::new)
+        let pipe = Pipe::new(
+            socket.try_clone()?,
+            (encrypt != 0).then(|| tls.into()),
+            self.settings.timeout,
+        );
+        drop(socket); // The handshake is finished.
+        let (peer, epoch, post) = (WorkerId(from), Epoch(epoch), self.post.lock().upgrade());
+        if is_post == 0 {
+            self.deliver(Arrival { peer, epoch, link: pipe.map(Link::new) });
+        } else if let Some(post) = post {
+            post.serve(peer, epoch, pipe?);
+        }
+        Ok(())
     }
 
     fn deliver(&self, arrival: Arrival) {
         self.arrivals.lock().push(arrival);
         self.alarm.nudge();
     }
+}
+
+fn prepare(socket: &TcpStream, timeout: Duration) -> io::Result<Quiet<'_>> {
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(timeout))?;
+    socket.set_write_timeout(Some(timeout))?;
+    Ok(Quiet(socket))
 }
 
 impl Read for Quiet<'_> {

@@ -3,7 +3,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use shoal_core::{Epoch, WorkerId};
@@ -11,18 +10,17 @@ use shoal_core::{Epoch, WorkerId};
 use super::connect::{Arrival, Connector, Settings};
 use super::frame::Tag;
 use super::link::{Fault, Incoming, Link, Outgoing};
-use crate::patience::Patience;
+use super::post::{Label, Post};
+use crate::waiting::Patience;
 use crate::{Alarm, Error, Signature};
 
 const SPINS: u32 = 30;
-/// How often a sleeper checks that its peers' machines still answer.
-const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 /// Combines received bytes, on the right, into the buffer.
 pub type Fold<'a> = &'a dyn Fn(&mut [u8], &[u8]);
 
-/// One message out and one in, at once. Each names a peer and a range of one buffer. The ranges
-/// are the same or do not overlap.
+/// One message out and one in, at once. Each names a peer and a range of its buffer. Within one
+/// buffer, the ranges are the same or do not overlap.
 #[derive(Default)]
 pub struct Exchange<'a> {
     pub send: Option<(usize, Range<usize>)>,
@@ -31,10 +29,30 @@ pub struct Exchange<'a> {
     pub fold: Option<Fold<'a>>,
 }
 
-impl Exchange<'_> {
+pub enum Buffers<'a> {
+    One(&'a mut [u8]),
+    /// To send from, and to receive into.
+    Two(&'a [u8], &'a mut [u8]),
+}
+
+impl Buffers<'_> {
     #[inline]
-    fn is_in_place(&self) -> bool {
-        matches!((&self.send, &self.receive), (Some((_, a)), Some((_, b))) if a == b)
+    fn source(&self) -> &[u8] {
+        match self {
+            Self::One(data) => data,
+            Self::Two(data, _) => data,
+        }
+    }
+
+    #[inline]
+    fn target(&mut self) -> &mut [u8] {
+        let (Self::One(data) | Self::Two(_, data)) = self;
+        data
+    }
+
+    #[inline]
+    fn overlap(&self, exchange: &Exchange<'_>) -> bool {
+        matches!((self, &exchange.send, &exchange.receive), (Self::One(_), Some((_, a)), Some((_, b))) if a == b)
     }
 }
 
@@ -42,7 +60,6 @@ impl Exchange<'_> {
 pub struct Mesh {
     connector: Connector,
     peers: Vec<Peer>,
-    me: usize,
     tag: Tag,
     links_from: Epoch,
     spins: u32,
@@ -61,7 +78,6 @@ impl Mesh {
         Ok(Self {
             connector: Connector::listen(settings, alarm)?,
             peers: Vec::new(),
-            me: 0,
             tag: Tag { epoch: 0, sequence: 0, signature: [0; 2] },
             links_from: Epoch::NONE,
             spins: 0,
@@ -73,14 +89,13 @@ impl Mesh {
         self.connector.address
     }
 
-    /// Begins an epoch as `workers[me]`, keeping the links to those who stay unless they are older
+    /// Begins an epoch among `workers`, keeping the links to those who stay unless they are older
     /// than `links_from`. With `crowded`, this machine has more workers than cores.
     pub fn regroup(
         &mut self,
         epoch: Epoch,
         links_from: Epoch,
         workers: &[(WorkerId, SocketAddr)],
-        me: usize,
         crowded: bool,
     ) {
         let trusted = links_from == self.links_from;
@@ -90,17 +105,26 @@ impl Mesh {
             known.remove(&id).unwrap_or(Peer { id, address, dialling: false, link: None })
         }));
         self.tag = Tag { epoch: epoch.0, sequence: 0, ..self.tag };
-        (self.me, self.links_from, self.spins) = (me, links_from, if crowded { 0 } else { SPINS });
+        (self.links_from, self.spins) = (links_from, if crowded { 0 } else { SPINS });
     }
 
-    #[inline]
-    pub fn me(&self) -> usize {
-        self.me
-    }
-
-    #[inline]
-    pub fn size(&self) -> usize {
-        self.peers.len()
+    /// Opens the post office of the current epoch. `local` are the peers on this host, and
+    /// `describe` puts a message's label into words.
+    pub fn open_post(
+        &self,
+        me: usize,
+        local: Range<usize>,
+        describe: fn(Label) -> String,
+    ) -> Arc<Post> {
+        let (endpoint, epoch) = (&self.connector.endpoint, Epoch(self.tag.epoch));
+        let peers = self
+            .peers
+            .iter()
+            .zip(0..)
+            .map(|(peer, at)| (peer.id, peer.address, local.contains(&at)));
+        let post = Arc::new(Post::new(endpoint.clone(), epoch, peers.collect(), me, describe));
+        *endpoint.post.lock() = Arc::downgrade(&post);
+        post
     }
 
     /// Names the call that the next exchanges belong to.
@@ -112,7 +136,7 @@ impl Mesh {
     /// Whether [`Self::lend`] saves anything. It is the same for all of a job's workers.
     #[inline]
     pub fn can_lend(&self) -> bool {
-        !self.connector.shared.settings.encrypt
+        !self.connector.endpoint.settings.encrypt
     }
 
     /// Within `work`, what is sent is not copied, unless an exchange receives into the same range.
@@ -124,17 +148,21 @@ impl Mesh {
         result
     }
 
-    pub fn exchange(&mut self, data: &mut [u8], exchange: &Exchange<'_>) -> Result<(), Error> {
+    pub fn exchange(
+        &mut self,
+        mut data: Buffers<'_>,
+        exchange: &Exchange<'_>,
+    ) -> Result<(), Error> {
         let Exchange { send, receive, .. } = exchange;
         let peers = send.iter().chain(receive).map(|&(peer, _)| peer);
         if peers.clone().any(|peer| self.peers[peer].link.is_none()) {
             self.connect(&peers.collect::<Vec<_>>())?;
         }
-        let mut outgoing = Outgoing::new(self.lending && !exchange.is_in_place());
-        let outcome = self.pump(data, exchange, &mut outgoing);
+        let mut outgoing = Outgoing::new(self.lending && !data.overlap(exchange));
+        let outcome = self.pump(&mut data, exchange, &mut outgoing);
         if let (Err(_), Some((peer, range))) = (&outcome, send) {
             let tag = self.tag;
-            self.link(*peer).abandon(&outgoing, tag, &data[range.clone()]);
+            self.link(*peer).abandon(&outgoing, tag, &data.source()[range.clone()]);
         }
         if let Err(Error::Link { peer, .. }) = outcome {
             self.peers[peer].link = None;
@@ -145,19 +173,19 @@ impl Mesh {
     #[inline]
     fn pump(
         &mut self,
-        data: &mut [u8],
+        data: &mut Buffers<'_>,
         exchange: &Exchange<'_>,
         outgoing: &mut Outgoing,
     ) -> Result<(), Error> {
         let (Exchange { send, receive, fold }, tag) = (exchange, self.tag);
         let mut incoming = Incoming::default();
-        let in_place = exchange.is_in_place();
+        let in_place = data.overlap(exchange);
         let mut patience = Patience::new(self.spins);
         loop {
             let mut moved = false;
             let (mut writing, mut reading) = (None, None);
             if let Some((peer, range)) = send.clone().filter(|_| !outgoing.done) {
-                let sent = self.link(peer).send(outgoing, tag, &data[range]);
+                let sent = self.link(peer).send(outgoing, tag, &data.source()[range]);
                 moved |= sent.map_err(|source| Error::Link { peer, source })?;
                 writing = (!outgoing.done).then_some(peer);
             }
@@ -165,8 +193,13 @@ impl Mesh {
                 // A byte must be sent before it is overwritten.
                 let (free, total) =
                     (if in_place { outgoing.taken } else { range.len() }, range.len());
-                let got =
-                    self.link(peer).receive(&mut incoming, tag, &mut data[range], free, *fold);
+                let got = self.link(peer).receive(
+                    &mut incoming,
+                    tag,
+                    &mut data.target()[range],
+                    free,
+                    *fold,
+                );
                 moved |= got.map_err(|fault| match fault {
                     Fault::Io(source) => Error::Link { peer, source },
                     Fault::Overtaken => Error::Interrupted,
@@ -177,10 +210,11 @@ impl Mesh {
             if writing.is_none() && reading.is_none() {
                 return Ok(());
             }
-            self.connector.shared.alarm.check()?;
+            self.connector.endpoint.alarm.check()?;
             if moved {
                 patience = Patience::new(self.spins);
             } else if !patience.pause() {
+                self.connector.endpoint.alarm.check_wait(patience.waited())?;
                 self.sleep([(writing, PollFlags::OUT), (reading, PollFlags::IN)])?;
             }
         }
@@ -188,21 +222,22 @@ impl Mesh {
 
     #[cold]
     fn sleep(&self, awaited: [(Option<usize>, PollFlags); 2]) -> Result<(), Error> {
-        let shared = &self.connector.shared;
+        let endpoint = &self.connector.endpoint;
         let mut sockets = Vec::with_capacity(3);
         for (peer, flags) in awaited.into_iter().filter_map(|(peer, flags)| Some((peer?, flags))) {
             let pipe = &self.peers[peer].link.as_ref().expect("`connect` made it").pipe;
-            let answered = pipe.check_acknowledged(shared.settings.timeout);
+            let answered = pipe.check_acknowledged(endpoint.settings.timeout);
             answered.map_err(|source| Error::Link { peer, source })?;
             sockets.push(PollFd::new(pipe.socket(), flags));
         }
-        shared.alarm.sleep(sockets, CHECK_EVERY);
+        endpoint.alarm.nap(sockets);
         Ok(())
     }
 
     /// Of two workers, the one with the lower id dials and the other waits for it.
     #[cold]
     fn connect(&mut self, wanted: &[usize]) -> Result<(), Error> {
+        let mut patience = Patience::new(0);
         loop {
             self.collect_arrivals()?;
             let mut missing = false;
@@ -211,7 +246,7 @@ impl Mesh {
                     continue;
                 };
                 missing = true;
-                if !*dialling && self.connector.shared.settings.me < *id {
+                if !*dialling && self.connector.endpoint.settings.me < *id {
                     let dialled = self.connector.dial(*id, *address, Epoch(self.tag.epoch));
                     dialled.map_err(|source| Error::Link { peer, source })?;
                     *dialling = true;
@@ -220,14 +255,14 @@ impl Mesh {
             if !missing {
                 return Ok(());
             }
-            self.connector.shared.alarm.check()?;
-            self.connector.shared.alarm.sleep(Vec::new(), CHECK_EVERY);
+            self.connector.endpoint.alarm.check_wait(patience.waited())?;
+            self.connector.endpoint.alarm.nap(Vec::new());
         }
     }
 
     fn collect_arrivals(&mut self) -> Result<(), Error> {
         let now = Epoch(self.tag.epoch);
-        let mut arrivals = self.connector.shared.arrivals.lock();
+        let mut arrivals = self.connector.endpoint.arrivals.lock();
         for Arrival { peer: id, epoch, link } in arrivals.extract_if(.., |a| a.epoch <= now) {
             let peer = self.peers.iter().position(|peer| peer.id == id);
             let Some(peer) = peer.filter(|_| epoch >= self.links_from) else { continue };

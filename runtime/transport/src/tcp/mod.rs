@@ -9,6 +9,8 @@ mod link;
 mod loan;
 mod mesh;
 mod pipe;
+mod post;
 
 pub use connect::Settings;
-pub use mesh::{Exchange, Fold, Mesh};
+pub use mesh::{Buffers, Exchange, Fold, Mesh};
+pub use post::{Inbound, Label, Outbound, Post};

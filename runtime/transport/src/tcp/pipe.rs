@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, sockopt};
 
 use super::frame::FRAME_BYTES;
@@ -113,6 +114,40 @@ impl Pipe {
                 }
                 tls.process_new_packets().map_err(io::Error::other)?;
             },
+        }
+    }
+
+    /// Blocks until the kernel has both parts.
+    pub fn write_all(&mut self, first: &[u8], second: &[u8]) -> io::Result<()> {
+        let mut parts = &mut [IoSlice::new(first), IoSlice::new(second)][..];
+        while !parts.is_empty() {
+            match self.write(parts)? {
+                0 => self.block(PollFlags::OUT, None)?,
+                count => IoSlice::advance_slices(&mut parts, count),
+            }
+        }
+        while !self.flush()? {
+            self.block(PollFlags::OUT, None)?;
+        }
+        Ok(())
+    }
+
+    /// Blocks until `into` is full, or nothing has come for `timeout`.
+    pub fn read_all(&mut self, mut into: &mut [u8], timeout: Option<Duration>) -> io::Result<()> {
+        while !into.is_empty() {
+            match self.read(into)? {
+                0 => self.block(PollFlags::IN, timeout)?,
+                count => into = &mut into[count..],
+            }
+        }
+        Ok(())
+    }
+
+    fn block(&self, until: PollFlags, timeout: Option<Duration>) -> io::Result<()> {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        match poll(&mut [PollFd::new(self.socket(), until)], timeout.as_ref()) {
+            Ok(0) => Err(ErrorKind::TimedOut.into()),
+            _ => Ok(()),
         }
     }
 

@@ -26,7 +26,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
     /// For CSV, the label's column, by name or by number from 1 [default: the one named label,
-    /// target, class or y, else the last]. For IDX, the label file [default: the data's name with
+    /// target or class, else the last]. For IDX, the label file [default: the data's name with
     /// "labels" for "images"]
     #[arg(long, value_name = "COLUMN", requires = "data")]
     label: Option<String>,
@@ -88,6 +88,9 @@ fn fit(
         network.state_mut().copy_from_slice(state);
     }
     if world.rank() == 0 {
+        if done == 0 {
+            say(format_args!("train: {}\ntest: {}", train.summary, test.summary));
+        }
         say(format_args!("training on {} workers from step {done}", world.size()));
     }
     // The loss rides behind the gradient, so that a step needs only one allreduce.

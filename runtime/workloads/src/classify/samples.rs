@@ -15,6 +15,8 @@ pub struct Samples {
     /// A test row whose label is not among the training rows' has `classes`.
     pub targets: Vec<usize>,
     pub classes: usize,
+    /// What was read, for the log. A wrong column or a stray label shows here.
+    pub summary: String,
 }
 
 impl Samples {
@@ -66,17 +68,33 @@ pub fn load(arguments: &Arguments) -> anyhow::Result<(Samples, Samples)> {
     );
     ensure!(
         test.labels.iter().any(|label| classes.binary_search(label).is_ok()),
-        "no test row has a label that was trained on, such as {:?}; check --label",
-        classes[0]
+        "no training row has a label of the test rows, such as {:?}; check --label, or shuffle the rows",
+        test.labels[0]
     );
     scale(&mut train, &mut test);
     let number = |table: Table| {
-        let targets = table
+        let targets: Vec<_> = table
             .labels
             .iter()
             .map(|label| classes.binary_search(label).unwrap_or(count))
             .collect();
-        Samples { table, targets, classes: count }
+        let mut rows = vec![0; count + 1];
+        targets.iter().for_each(|&target| rows[target] += 1);
+        let (rarest, fewest) =
+            classes.iter().zip(&rows).min_by_key(|&(_, rows)| rows).expect("there are classes");
+        let summary = match rows[count] {
+            0 => format!(
+                "{} rows of {} features, labelled by {}: {count} classes, the rarest {rarest:?} with {fewest}",
+                table.rows(),
+                table.width,
+                table.label
+            ),
+            unknown => format!(
+                "{} rows, of which {unknown} have a label that is never trained on",
+                table.rows()
+            ),
+        };
+        Samples { table, targets, classes: count, summary }
     };
     Ok((number(train), number(test)))
 }

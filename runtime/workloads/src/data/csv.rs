@@ -1,7 +1,9 @@
 //! CSV as people save it: any usual separator, with or without a header, a title or empty rows.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use csv::{ReaderBuilder, StringRecord, Trim};
+
+use unicode_normalization::UnicodeNormalization;
 
 use super::Table;
 
@@ -9,7 +11,9 @@ use super::Table;
 const SEPARATORS: [u8; 5] = *b"\t;|, ";
 /// Rows from which the separator and the table's width are worked out.
 const SAMPLE: usize = 100;
-const LABEL_NAMES: [&str; 4] = ["label", "target", "class", "y"];
+const LABEL_NAMES: [&str; 3] = ["label", "target", "class"];
+/// What other programs write for a missing value.
+const MISSING: [&str; 7] = ["", "?", "na", "n/a", "#n/a", "nan", "null"];
 
 pub fn parse(bytes: &[u8], label: Option<&str>) -> anyhow::Result<Table> {
     let text = str::from_utf8(bytes)
@@ -35,6 +39,9 @@ pub fn parse(bytes: &[u8], label: Option<&str>) -> anyhow::Result<Table> {
     ensure!(!columns.is_empty(), "it has no columns but the label");
 
     let mut table = Table { width: columns.len(), ..Table::default() };
+    table.label = header
+        .as_ref()
+        .map_or_else(|| format!("column {}", label + 1), |header| format!("{:?}", &header[label]));
     table.names = columns.iter().filter_map(|&column| names.get(column).cloned()).collect();
     for row in rows {
         let row = row?;
@@ -50,11 +57,20 @@ pub fn parse(bytes: &[u8], label: Option<&str>) -> anyhow::Result<Table> {
             place(width - 1)
         );
         for &column in &columns {
-            table.features.push(numbers.read(&row[column]).with_context(|| place(column))?);
+            // A whole column of words is most likely the label.
+            let hint = if table.labels.is_empty() {
+                " (if that is the label, name it with --label)"
+            } else {
+                ""
+            };
+            let value = numbers
+                .read(&row[column])
+                .map_err(|error| anyhow!("{}: {error}{hint}", place(column)));
+            table.features.push(value?);
         }
-        ensure!(!row[label].is_empty(), "{}: the label is empty", place(label));
-        let class = number(&row[label])
-            .map_or_else(|| row[label].to_lowercase(), |value| value.to_string());
+        let text = || row[label].nfkc().collect::<String>().to_lowercase();
+        let class = number(&row[label]).map_or_else(text, |value| value.to_string());
+        ensure!(!MISSING.contains(&&*class), "{}: the label is missing", place(label));
         table.labels.push(class);
     }
     ensure!(table.rows() > 0, "it has a header but no rows");
@@ -134,8 +150,7 @@ fn is_data(row: &StringRecord) -> bool {
 fn is_header(row: &StringRecord, label: Option<&str>) -> bool {
     let cells = || row.iter().filter(|cell| !cell.is_empty());
     let words: Vec<_> = cells().filter(|cell| number(cell).is_none()).collect();
-    // A lone "y" is as likely to be a class, beside "n".
-    let label_names = || LABEL_NAMES.into_iter().filter(|&name| name != "y").chain(label);
+    let label_names = || LABEL_NAMES.into_iter().chain(label);
     let counted = cells().zip(0..).take_while(|(cell, count)| *cell == count.to_string()).count();
     words.len() == filled(row)
         || (words.len() > 2 && !is_data(row))
@@ -168,7 +183,7 @@ impl Numbers {
                 self.comma.get_or_insert_with(|| cell.into());
                 number(cell)
             }
-            _ => cell.parse().ok(),
+            _ => cell.parse().or_else(|_| cell.replace('\u{2212}', "-").parse()).ok(),
         };
         self.has_points |= cell.contains('.');
         let value = value.map(|value| value as f32).filter(|value| value.is_finite());

@@ -30,7 +30,13 @@ pub fn parse(bytes: &[u8], path: &Path, labels: Option<&str>) -> anyhow::Result<
         labels.len()
     );
     let labels = labels.iter().map(f32::to_string).collect();
-    Ok(Table { names: Vec::new(), width: features.len() / rows, features, labels })
+    Ok(Table {
+        names: Vec::new(),
+        label: labels_path.display().to_string(),
+        width: features.len() / rows,
+        features,
+        labels,
+    })
 }
 
 /// The first dimension, and all the values.

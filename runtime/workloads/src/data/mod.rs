@@ -17,6 +17,8 @@ const FILE_BYTES: u64 = 4 << 30;
 pub struct Table {
     /// The features' names in lower case, if the file gives them.
     pub names: Vec<String>,
+    /// Where the labels came from, in words.
+    pub label: String,
     pub width: usize,
     /// Row after row.
     pub features: Vec<f32>,
@@ -48,7 +50,11 @@ impl Table {
 
     /// The rows to train on, and every fifth row to test on.
     pub fn hold_out(self) -> (Self, Self) {
-        let mut parts = [(); 2].map(|()| Self { width: self.width, ..Self::default() });
+        let mut parts = [(); 2].map(|()| Self {
+            width: self.width,
+            label: self.label.clone(),
+            ..Self::default()
+        });
         for (row, label) in self.labels.iter().enumerate() {
             let part = &mut parts[usize::from(row % 5 == 4)];
             part.features.extend_from_slice(self.row(row));

@@ -15,9 +15,11 @@
 mod reach;
 
 use std::collections::HashMap;
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
 
 use memmap2::MmapRaw;
 use rustix::thread::futex;
@@ -25,11 +27,15 @@ use shoal_core::{Epoch, MemoryAddress, WorkerId};
 
 use super::buffer::{Extent, SharedBuffer};
 use super::memory::{INLINE_BYTES, Mailbox, Memory, Region, STAGE_BYTES, Slot, map_range};
-use crate::patience::Patience;
+use crate::waiting::{NAP, Patience};
 use crate::{Alarm, Error, Signature};
 
 pub const CELL_BYTES: usize = 64 << 10;
 const SPINS: u32 = 200;
+/// Set in a mailbox's epoch when its owner has given up a call. Nothing there can be trusted.
+const ABANDONED: u64 = 1 << 63;
+/// Set when it has gone between calls. What it posted is still whole.
+const CLOSED: u64 = 1 << 62;
 
 pub struct Circle {
     memory: Arc<Memory>,
@@ -100,17 +106,17 @@ impl Circle {
         let offset = self.memory.place_of(cells.as_flattened()).extent.offset;
         self.mailbox(me).cells.store(offset, Ordering::Relaxed);
         (self.cells, self.swapped) = (Some(cells), false);
-        self.publish(epoch);
+        self.publish(epoch.0);
         Ok(())
     }
 
     /// Gives the epoch up. Peers will trust nothing more that they read here.
     pub fn leave(&self) {
-        self.publish(Epoch::NONE);
+        self.publish(self.epoch.0 | ABANDONED);
     }
 
-    fn publish(&self, epoch: Epoch) {
-        self.memory.region.mailbox().epoch.store(epoch.0, Ordering::Release);
+    fn publish(&self, word: u64) {
+        self.memory.region.mailbox().epoch.store(word, Ordering::Release);
         fence(Ordering::SeqCst);
     }
 
@@ -166,7 +172,7 @@ impl Circle {
             while slot.stamp.load(Ordering::Acquire) != self.stamp {
                 self.alarm.check()?;
                 if !patience.pause() {
-                    self.sleep(peer)?;
+                    self.nap(peer, patience.waited())?;
                 }
             }
             let theirs = [0, 1].map(|word| slot.signature[word].load(Ordering::Relaxed));
@@ -227,28 +233,40 @@ impl Circle {
     #[inline]
     pub fn confirm(&self) -> Result<(), Error> {
         fence(Ordering::Acquire);
-        let stayed = |peer| self.mailbox(peer).epoch.load(Ordering::Relaxed) == self.epoch.0;
+        let stayed =
+            |peer| self.mailbox(peer).epoch.load(Ordering::Relaxed) & !CLOSED == self.epoch.0;
         if self.others().all(stayed) { Ok(()) } else { Err(Error::Interrupted) }
     }
 
     /// A peer in a later epoch may have written over the stamp and signature of this one.
     fn check_not_overtaken(&self, peer: usize) -> Result<(), Error> {
         let theirs = self.mailbox(peer).epoch.load(Ordering::SeqCst);
-        if theirs > self.epoch.0 { Err(Error::Interrupted) } else { Ok(()) }
+        if theirs & !(ABANDONED | CLOSED) > self.epoch.0 { Err(Error::Interrupted) } else { Ok(()) }
     }
 
     #[cold]
-    fn sleep(&self, peer: usize) -> Result<(), Error> {
+    fn nap(&self, peer: usize, waited: Duration) -> Result<(), Error> {
         let (own, awaited) = (self.mailbox(self.me), self.slot(peer, self.stamp));
+        self.alarm.check_wait(waited)?;
+        let has_closed = self.mailbox(peer).epoch.load(Ordering::Acquire) == self.epoch.0 | CLOSED;
+        let is_gone = has_closed
+            || (waited >= NAP && self.peers[peer].as_ref().is_some_and(|p| !p.region.is_held()));
         let rung = own.bell.load(Ordering::SeqCst);
         own.asleep.store(1, Ordering::SeqCst);
-        let arrived = awaited.stamp.load(Ordering::SeqCst) == self.stamp;
-        let awake = self.alarm.check().and_then(|()| self.check_not_overtaken(peer));
-        if awake.is_ok() && !arrived {
-            let _ = futex::wait(&own.bell, futex::Flags::empty(), rung, None);
-        }
+        let outcome = match awaited.stamp.load(Ordering::SeqCst) == self.stamp {
+            true => Ok(()),
+            false if is_gone => Err(Error::Link { peer, source: io::Error::other("it has left") }),
+            false => self.alarm.check().and_then(|()| self.check_not_overtaken(peer)).map(|()| {
+                let _ = futex::wait(
+                    &own.bell,
+                    futex::Flags::empty(),
+                    rung,
+                    NAP.try_into().ok().as_ref(),
+                );
+            }),
+        };
         own.asleep.store(0, Ordering::Relaxed);
-        awake
+        outcome
     }
 
     #[inline]
@@ -274,7 +292,9 @@ impl Circle {
 
 impl Drop for Circle {
     fn drop(&mut self) {
-        self.leave(); // Its cells are about to turn to zeros.
+        // A peer may still be reading the last call's cells.
+        self.cells.take().into_iter().for_each(SharedBuffer::leave_to_peers);
+        self.memory.region.mailbox().epoch.fetch_or(CLOSED, Ordering::SeqCst);
     }
 }
 

@@ -1,0 +1,269 @@
+//! Groups. With `start`, a call returns a [`Pending`] at once instead of waiting.
+
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use shoal_collective::{self as rust, Error, with_dtype};
+
+use crate::array::{Arguments, Array, SharedBuffer};
+use crate::exception;
+use crate::threads::{ParentOnly, blocking};
+
+type Any<'py> = Bound<'py, PyAny>;
+type Started = PyResult<Option<Pending>>;
+
+#[pyclass(frozen)]
+pub struct Group(ParentOnly<rust::Group>);
+
+impl From<rust::Group> for Group {
+    fn from(group: rust::Group) -> Self {
+        Self(ParentOnly::new(group))
+    }
+}
+
+impl Group {
+    #[inline]
+    fn run(
+        &self,
+        py: Python<'_>,
+        start: bool,
+        call: impl FnOnce(&rust::Group) -> Result<(), Error> + Send + 'static,
+    ) -> Started {
+        let group = self.0.get()?;
+        match start {
+            true => Ok(Some(Pending::new(group.start(call), |()| None))),
+            false => blocking(py, || call(group)).map(|()| None),
+        }
+    }
+}
+
+/// Runs a call that takes lists of slices.
+macro_rules! with_slices {
+    ($this:ident, $py:ident, $start:ident, $arguments:expr, |$group:ident, $inputs:ident, $outputs:ident| $call:expr) => {{
+        let arguments = $arguments;
+        $this.run($py, $start, move |$group| {
+            with_dtype!(arguments.dtype, T => arguments.apply::<T, _>(|$inputs, $outputs| $call))
+        })
+    }};
+}
+
+#[pymethods]
+impl Group {
+    fn rank(&self) -> PyResult<usize> {
+        Ok(self.0.get()?.rank())
+    }
+
+    fn size(&self) -> PyResult<usize> {
+        Ok(self.0.get()?.size())
+    }
+
+    fn local_rank(&self) -> PyResult<usize> {
+        Ok(self.0.get()?.local_rank())
+    }
+
+    fn host(&self, rank: usize) -> PyResult<Option<String>> {
+        Ok(self.0.get()?.host(rank))
+    }
+
+    fn world_rank(&self, rank: usize) -> PyResult<Option<usize>> {
+        Ok(self.0.get()?.world_rank(rank))
+    }
+
+    fn set_timeout(&self, timeout: Option<Duration>) -> PyResult<Option<Duration>> {
+        Ok(self.0.get()?.set_timeout(timeout))
+    }
+
+    fn empty(&self, bytes: usize) -> PyResult<SharedBuffer> {
+        self.0.get()?.empty(bytes).map(Into::into).map_err(exception)
+    }
+
+    /// Raises what any call would, if the group has failed.
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        let group = self.0.get()?;
+        blocking(py, || group.ready())
+    }
+
+    fn allreduce(&self, py: Python<'_>, array: &Any<'_>, op: &str, start: bool) -> Started {
+        let array = Array::writable(array)?;
+        let op = array.op(op)?;
+        self.run(py, start, move |group| with_dtype!(array.dtype, T => group.allreduce(&mut array.typed::<T>(), op)))
+    }
+
+    fn reduce(
+        &self,
+        py: Python<'_>,
+        array: &Any<'_>,
+        op: &str,
+        root: usize,
+        start: bool,
+    ) -> Started {
+        let array = Array::writable(array)?;
+        let op = array.op(op)?;
+        self.run(py, start, move |group| with_dtype!(array.dtype, T => group.reduce(&mut array.typed::<T>(), op, root)))
+    }
+
+    fn broadcast(&self, py: Python<'_>, array: &Any<'_>, root: usize, start: bool) -> Started {
+        let array = Array::writable(array)?;
+        self.run(py, start, move |group| with_dtype!(array.dtype, T => group.broadcast(&mut array.typed::<T>(), root)))
+    }
+
+    fn allgather(&self, py: Python<'_>, own: Any<'_>, all: Any<'_>, start: bool) -> Started {
+        let Arguments { mut inputs, mut outputs, dtype } = Arguments::new(&[own], &[all])?;
+        let (own, all, size) = (inputs.remove(0), outputs.remove(0), self.size()?);
+        if own.bytes() * size != all.bytes() {
+            return Err(PyValueError::new_err(format!(
+                "the output must be {size} times as large as the input"
+            )));
+        }
+        self.run(py, start, move |group| {
+            own.copy_into(&all, group.rank() * own.bytes());
+            with_dtype!(dtype, T => group.allgather_in_place(&mut all.typed::<T>()))
+        })
+    }
+
+    fn allgather_into(
+        &self,
+        py: Python<'_>,
+        own: Any<'_>,
+        parts: Vec<Any<'_>>,
+        start: bool,
+    ) -> Started {
+        with_slices!(self, py, start, Arguments::new(&[own], &parts)?, |group, own, parts| group
+            .allgather_into(own[0], parts))
+    }
+
+    fn gather(
+        &self,
+        py: Python<'_>,
+        own: Any<'_>,
+        parts: Vec<Any<'_>>,
+        root: usize,
+        start: bool,
+    ) -> Started {
+        with_slices!(self, py, start, Arguments::new(&[own], &parts)?, |group, own, parts| group
+            .gather(own[0], parts, root))
+    }
+
+    fn scatter(
+        &self,
+        py: Python<'_>,
+        parts: Vec<Any<'_>>,
+        own: Any<'_>,
+        root: usize,
+        start: bool,
+    ) -> Started {
+        with_slices!(self, py, start, Arguments::new(&parts, &[own])?, |group, parts, own| group
+            .scatter(parts, own[0], root))
+    }
+
+    fn reduce_scatter(
+        &self,
+        py: Python<'_>,
+        parts: Vec<Any<'_>>,
+        own: Any<'_>,
+        op: &str,
+        start: bool,
+    ) -> Started {
+        let arguments = Arguments::new(&parts, &[own])?;
+        let op = arguments.outputs[0].op(op)?;
+        with_slices!(self, py, start, arguments, |group, parts, own| group
+            .reduce_scatter(parts, own[0], op))
+    }
+
+    fn all_to_all(
+        &self,
+        py: Python<'_>,
+        send: Vec<Any<'_>>,
+        receive: Vec<Any<'_>>,
+        start: bool,
+    ) -> Started {
+        with_slices!(self, py, start, Arguments::new(&send, &receive)?, |group, send, receive| {
+            group.all_to_all(send, receive)
+        })
+    }
+
+    fn barrier(&self, py: Python<'_>, start: bool) -> Started {
+        self.run(py, start, rust::Group::barrier)
+    }
+
+    fn broadcast_bytes(&self, py: Python<'_>, bytes: &[u8], root: usize) -> PyResult<Vec<u8>> {
+        let (group, mut bytes) = (self.0.get()?, bytes.to_vec());
+        blocking(py, || group.broadcast_bytes(&mut bytes, root)).map(|()| bytes)
+    }
+
+    fn allgather_bytes(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<Vec<Vec<u8>>> {
+        let group = self.0.get()?;
+        blocking(py, || group.allgather_uneven(bytes))
+    }
+
+    fn send(&self, array: &Any<'_>, to: usize, tag: i64) -> PyResult<Pending> {
+        let (group, array) = (self.0.get()?, Array::readable(array)?);
+        with_dtype!(array.dtype, T => Pending::message(group.start_send(array.typed::<T>(), to, tag as u64)))
+    }
+
+    fn recv(&self, array: &Any<'_>, from: Option<usize>, tag: i64) -> PyResult<Pending> {
+        let (group, array) = (self.0.get()?, Array::writable(array)?);
+        with_dtype!(array.dtype, T => Pending::message(group.start_recv(array.typed::<T>(), from, tag as u64)))
+    }
+
+    fn create_group(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        ranks: Vec<usize>,
+    ) -> PyResult<Option<Self>> {
+        let group = self.0.get()?;
+        Ok(blocking(py, || group.create_group(name, &ranks))?.map(Into::into))
+    }
+
+    fn destroy(&self, py: Python<'_>) -> PyResult<()> {
+        let Ok(group) = self.0.get() else { return Ok(()) };
+        blocking(py, || {
+            group.destroy();
+            Ok(())
+        })
+    }
+
+    fn abort(&self) -> PyResult<()> {
+        self.0.get().map(rust::Group::abort)
+    }
+}
+
+type Outcome = Result<Option<usize>, Error>;
+type Settle = Box<dyn Fn(Option<Duration>) -> Option<Outcome> + Send + Sync>;
+
+#[pyclass(frozen)]
+pub struct Pending(ParentOnly<Settle>);
+
+impl Pending {
+    fn new<T: Send + 'static>(pending: rust::Pending<T>, peer: fn(T) -> Option<usize>) -> Self {
+        // Python may ask for the result any number of times.
+        let outcome = std::sync::OnceLock::new();
+        Self(ParentOnly::new(Box::new(move |limit| {
+            (pending.is_done() || pending.settle(limit))
+                .then(|| outcome.get_or_init(|| pending.take().map(peer)).clone())
+        })))
+    }
+
+    fn message<B: Send + 'static>(
+        started: Result<rust::Pending<(B, usize)>, Error>,
+    ) -> PyResult<Self> {
+        started.map(|pending| Self::new(pending, |(_, peer)| Some(peer))).map_err(exception)
+    }
+}
+
+#[pymethods]
+impl Pending {
+    /// Waits until the call is over, or for `limit`. True if it is over, however it ended.
+    fn settle(&self, py: Python<'_>, limit: Option<Duration>) -> PyResult<bool> {
+        let settle = self.0.get()?;
+        blocking(py, || Ok(settle(limit).is_some()))
+    }
+
+    /// Returns the rank at the other end of a message.
+    fn wait(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        let settle = self.0.get()?;
+        blocking(py, || settle(None).unwrap_or(Ok(None)))
+    }
+}

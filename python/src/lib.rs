@@ -1,0 +1,54 @@
+//! `shoal._native`. It turns Python's arrays into slices and Rust's errors into exceptions, and
+//! leaves the wording of the API to the Python package around it.
+
+mod array;
+mod group;
+mod threads;
+mod world;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use shoal_collective::Error as RustError;
+
+pyo3::create_exception!(shoal, Error, PyRuntimeError, "A call of Shoal's failed.");
+pyo3::create_exception!(shoal, MembershipChanged, Error, "Workers have died, joined or left.");
+pyo3::create_exception!(shoal, Mismatch, Error, "The ranks made different calls.");
+
+fn exception(error: RustError) -> PyErr {
+    let text = error.to_string();
+    match error {
+        RustError::MembershipChanged(_) => MembershipChanged::new_err(text),
+        RustError::Mismatch(_) => Mismatch::new_err(text),
+        RustError::Invalid(_) => PyValueError::new_err(text),
+        RustError::Failed(_) | RustError::Cancelled | RustError::System(_) => Error::new_err(text),
+    }
+}
+
+/// The `shoal` command. `program` is the script that runs it.
+#[pyfunction]
+fn command(py: Python<'_>, arguments: Vec<OsString>, program: PathBuf) -> u8 {
+    py.detach(|| shoal::main(arguments, &program))
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::array::SharedBuffer;
+    #[pymodule_export]
+    use super::group::{Group, Pending};
+    #[pymodule_export]
+    use super::threads::after_fork;
+    #[pymodule_export]
+    use super::world::{Invitation, World};
+    #[pymodule_export]
+    use super::{Error, MembershipChanged, Mismatch, command};
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        shoal_collective::cancel_when(super::threads::was_signalled);
+        Ok(())
+    }
+}

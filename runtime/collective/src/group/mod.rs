@@ -1,0 +1,292 @@
+//! A group of ranks, and what every call on it has in common: order, and failure.
+
+mod collectives;
+mod forming;
+mod messages;
+mod pending;
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use shoal_core::{Contact, Membership};
+use shoal_member::Reporter;
+use shoal_tensor::Element;
+use shoal_transport::shm::{Circle, Memory, SharedBuffer};
+use shoal_transport::tcp::{Mesh, Post, Settings};
+use shoal_transport::{Alarm, Error as Fault, Notice, waiting};
+
+pub(crate) use self::collectives::zeroed;
+pub use self::forming::Invitation;
+pub use self::pending::Pending;
+use crate::Error;
+use crate::call::Call;
+use crate::engine::Engine;
+
+/// Ranks that make the same collective calls in the same order. Clones are handles to one group.
+#[derive(Clone)]
+pub struct Group {
+    shared: Arc<Shared>,
+    /// This handle belongs to the thread that runs the non-blocking calls.
+    in_background: bool,
+}
+
+struct Shared {
+    settings: Settings,
+    contact: Contact,
+    memory: Arc<Memory>,
+    alarm: Arc<Alarm>,
+    engine: Mutex<Engine>,
+    rank: AtomicUsize,
+    size: AtomicUsize,
+    /// What is needed while a call has the engine.
+    layout: Mutex<Layout>,
+    has_failed: AtomicBool,
+    failure: Mutex<Option<Error>>,
+    /// Present in an elastic job, whose control plane spreads the word of a loss.
+    reporter: OnceLock<Reporter>,
+    background: Mutex<Option<mpsc::Sender<pending::Job>>>,
+    queued: AtomicUsize,
+}
+
+struct Layout {
+    membership: Membership,
+    post: Arc<Post>,
+    local_rank: usize,
+    /// Empty for the group of a whole job.
+    world_ranks: Vec<usize>,
+    children: HashMap<String, Weak<Shared>>,
+}
+
+impl Group {
+    /// Opens a rank's port and shared memory. Ranks with the same `host` use the latter. Programs
+    /// get their groups from a [`World`](crate::World) or an [`Invitation`] instead.
+    pub fn open(settings: Settings, host: u64) -> Result<Self, Error> {
+        let open = || -> std::io::Result<_> {
+            let memory = Memory::new(settings.me)?;
+            let alarm = Arc::new(Alarm::new(memory.clone())?);
+            Ok((Mesh::listen(settings.clone(), alarm.clone())?, memory, alarm))
+        };
+        let (mesh, memory, alarm) =
+            open().map_err(Error::during("open a port and shared memory"))?;
+        let contact = Contact { address: mesh.address(), memory: memory.address(host) };
+        let engine = Engine::new(Circle::new(memory.clone(), alarm.clone()), mesh);
+        let layout = Layout {
+            membership: Membership::default(),
+            post: engine.post.clone(),
+            local_rank: 0,
+            world_ranks: Vec::new(),
+            children: HashMap::new(),
+        };
+        let shared = Shared {
+            engine: Mutex::new(engine),
+            rank: AtomicUsize::new(0),
+            size: AtomicUsize::new(1),
+            layout: Mutex::new(layout),
+            has_failed: AtomicBool::new(false),
+            failure: Mutex::default(),
+            reporter: OnceLock::new(),
+            background: Mutex::default(),
+            queued: AtomicUsize::new(0),
+            settings,
+            contact,
+            memory,
+            alarm,
+        };
+        Ok(Self { shared: Arc::new(shared), in_background: false })
+    }
+
+    pub fn contact(&self) -> Contact {
+        self.shared.contact
+    }
+
+    /// Ends this group's waits from another thread.
+    pub fn alarm(&self) -> &Arc<Alarm> {
+        &self.shared.alarm
+    }
+
+    /// Begins the membership's newest epoch, and forgets any failure in the last.
+    pub fn regroup(&self, membership: &Membership) -> Result<(), Error> {
+        let shared = &self.shared;
+        let rank = membership.rank_of(shared.settings.me);
+        let rank = rank.ok_or_else(|| {
+            Error::Invalid(format!("epoch {} lacks this worker", membership.epoch))
+        })?;
+        self.close(Error::MembershipChanged("a new epoch has begun".into()));
+        self.drain()?;
+        let mut engine = shared.engine.lock();
+        *shared.failure.lock() = None;
+        shared.has_failed.store(false, Ordering::Release);
+        shared.alarm.forget_notice();
+        let joined = engine.regroup(membership, rank);
+        shared.rank.store(rank, Ordering::Relaxed);
+        shared.size.store(membership.members.len(), Ordering::Relaxed);
+        let mut layout = shared.layout.lock();
+        (layout.membership, layout.post) = (membership.clone(), engine.post.clone());
+        layout.local_rank = rank - engine.local_ranks().start;
+        layout.children.clear();
+        drop(layout);
+        joined.map_err(|fault| self.fail(fault, &"joining"))
+    }
+
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shared.rank.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.shared.size.load(Ordering::Relaxed)
+    }
+
+    /// This rank's number among the neighbouring ranks that it shares memory with.
+    pub fn local_rank(&self) -> usize {
+        self.shared.layout.lock().local_rank
+    }
+
+    /// The name of the pod that `rank` runs in or, outside Shoal, of its machine.
+    pub fn host(&self, rank: usize) -> Option<String> {
+        self.shared.layout.lock().membership.members.get(rank).map(|member| member.pod.clone())
+    }
+
+    /// A zeroed buffer that this group's ranks in one pod work on without copying, when all pass one.
+    pub fn empty<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>, Error> {
+        self.shared.memory.allocate(len).map_err(Error::during("allocate shared memory"))
+    }
+
+    /// How long a call may wait with no progress before it fails, naming the ranks that it lacks.
+    /// Returns the limit that it replaces.
+    pub fn set_timeout(&self, timeout: Option<Duration>) -> Option<Duration> {
+        self.shared.alarm.set_timeout(timeout)
+    }
+
+    /// Makes every call fail with `error`, unless one has failed already, and returns that failure.
+    pub(crate) fn close(&self, error: Error) -> Error {
+        let error = self.shared.failure.lock().get_or_insert(error).clone();
+        self.shared.has_failed.store(true, Ordering::Release);
+        self.shared.alarm.give_notice(Notice {
+            is_mismatch: false,
+            text: error.to_string(),
+            is_news: false,
+        });
+        self.post().close();
+        error
+    }
+
+    /// The failure that every call would give.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        match self.shared.has_failed.load(Ordering::Acquire) {
+            true => self.shared.failure.lock().clone().map_or(Ok(()), Err),
+            false => Ok(()),
+        }
+    }
+
+    /// Waits for the calls that have been started, and fails if the next call is sure to.
+    pub fn ready(&self) -> Result<(), Error> {
+        self.drain()?;
+        self.shared.alarm.check().map_err(|fault| self.fail(fault, &"a call"))
+    }
+
+    /// Runs one collective, after those that were started before it.
+    #[inline]
+    pub(crate) fn call<T>(
+        &self,
+        call: Call,
+        work: impl FnOnce(&mut Engine) -> Result<T, Fault>,
+    ) -> Result<T, Error> {
+        self.drain()?;
+        let mut engine = self.shared.engine.lock();
+        self.check()?;
+        waiting::note_activity();
+        engine.begin(call);
+        work(&mut engine).map_err(|fault| {
+            // The others hear why before they can see that this rank has left.
+            let error = self.fail(fault, &call);
+            engine.circle.leave();
+            error
+        })
+    }
+
+    /// Words a fault, closes the group and spreads the news.
+    #[cold]
+    pub(crate) fn fail(&self, fault: Fault, call: &dyn std::fmt::Display) -> Error {
+        if let Err(error) = self.check() {
+            return error;
+        }
+        let (rank, post, reporter) = (self.rank(), self.post(), self.shared.reporter.get());
+        if let Fault::Interrupted = fault {
+            // A peer that has heard why may give the call up before this rank has heard too.
+            self.shared.alarm.await_raising(if reporter.is_some() {
+                waiting::NAP
+            } else {
+                40 * waiting::NAP
+            });
+        }
+        let heard = self.shared.alarm.notice();
+        let (is_mismatch, text) = match (&heard, &fault) {
+            (_, Fault::Cancelled) => (false, format!("rank {rank} was interrupted in {call}")),
+            (Some(heard), _) => (heard.is_mismatch, heard.text.clone()),
+            (_, Fault::Interrupted) => (false, "the epoch was aborted".into()),
+            (_, Fault::Link { peer, source }) => {
+                (false, format!("rank {rank} lost rank {peer} in {call}: {source}"))
+            }
+            (_, Fault::Mismatch { peer, theirs }) => (
+                true,
+                format!("rank {rank} called {call}, but rank {peer} called {}", Call(*theirs)),
+            ),
+            (_, Fault::Lengths { peer, sent, expected }) => (
+                true,
+                format!(
+                    "in {call}, rank {peer} has {sent} elements for rank {rank}, which expects {expected}"
+                ),
+            ),
+            (_, Fault::TimedOut(limit)) => {
+                let absent: Vec<_> = post
+                    .absent()
+                    .iter()
+                    .map(|rank| format!("; rank {rank} never arrived"))
+                    .collect();
+                (
+                    false,
+                    format!("rank {rank} timed out after {limit:?} in {call}{}", absent.concat()),
+                )
+            }
+        };
+        if heard.as_ref().is_none_or(|heard| heard.is_news) && (is_mismatch || reporter.is_none()) {
+            post.announce(&Notice { is_mismatch, text: text.clone(), is_news: false });
+        }
+        let lost = reporter.map(|reporter| {
+            let suspect = if let (None, Fault::Link { peer, .. }) = (&heard, &fault) {
+                Some(*peer)
+            } else {
+                None
+            };
+            let suspect = suspect.map(|rank| self.shared.layout.lock().membership.members[rank].id);
+            reporter.broke(suspect)
+        });
+        self.close(match (fault, lost) {
+            (Fault::Cancelled, _) => Error::Cancelled,
+            _ if is_mismatch => Error::Mismatch(text),
+            (_, Some(lost)) => Error::MembershipChanged(text + &lost),
+            (_, None) => Error::Failed(text),
+        })
+    }
+
+    pub(crate) fn report_to(&self, reporter: Reporter) {
+        let _ = self.shared.reporter.set(reporter);
+    }
+
+    fn post(&self) -> Arc<Post> {
+        self.shared.layout.lock().post.clone()
+    }
+
+    fn check_rank(&self, role: &str, rank: usize) -> Result<(), Error> {
+        let size = self.size();
+        (rank < size)
+            .then_some(())
+            .ok_or_else(|| Error::Invalid(format!("{role} {rank} is not among {size} ranks")))
+    }
+}
