@@ -1,5 +1,6 @@
 """One rank of a Python benchmark. Usage: python_rank.py gloo|backend|arrays|mpi4py BYTES..."""
 
+import atexit
 import json
 import os
 import sys
@@ -28,6 +29,7 @@ def with_torch(backend: str) -> Library:
     if os.getenv("RANK_BATCH"):  # Gloo is faster when its threads do not preempt each other.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group(backend)
+    atexit.register(dist.destroy_process_group)
 
     def reducer(array: Any, op: str) -> Callable[[], object]:
         return partial(dist.all_reduce, torch.from_numpy(array), getattr(dist.ReduceOp, op.upper()))

@@ -81,8 +81,8 @@ class Group:
         if torch and isinstance(dtype, torch.dtype):
             memory = self._group.empty(max(count, 1) * dtype.itemsize)
             return torch.frombuffer(memory, dtype=dtype)[:count].view(shape)
-        memory = self._group.empty(count * numpy.dtype(dtype).itemsize)
-        return numpy.frombuffer(memory, dtype).reshape(shape)
+        buffer: Any = self._group.empty(count * numpy.dtype(dtype).itemsize)
+        return numpy.frombuffer(buffer, dtype).reshape(shape)
 
     def allreduce(
         self,
@@ -100,7 +100,7 @@ class Group:
             self._group.check()
             prepare(array)
         pending = self._group.allreduce(array, op, async_op)
-        return pending and Pending(pending)
+        return None if pending is None else Pending(pending)
 
     def reduce(
         self, array: Array, op: Op = "sum", root: int = 0, *, async_op: bool = False

@@ -72,6 +72,9 @@ def beside_gloo():
 
     dist.init_process_group("shoal")
     gloo = dist.new_group(backend="gloo")
+    with torch.autograd.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(1))
+    assert [event.name for event in profile.function_events].count("shoal:all_reduce") == 1
     torch.testing.assert_close(list(calls(None)), list(calls(gloo)))
     ddp = nn.parallel.DistributedDataParallel
     expected = list(train(lambda model: ddp(model, process_group=gloo)))

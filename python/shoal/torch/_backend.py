@@ -10,20 +10,11 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 
 from shoal import _native
+from shoal.torch import _shortcut
+from shoal.torch._trace import traced
 from shoal.torch._work import Tensors, Work
 
 Call = Callable[[list[torch.Tensor], list[torch.Tensor], bool], _native.Pending | None]
-
-OPS = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.AVG: "mean",
-    dist.ReduceOp.PRODUCT: "product",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max",
-    dist.ReduceOp.BAND: "and",
-    dist.ReduceOp.BOR: "or",
-    dist.ReduceOp.BXOR: "xor",
-}
 
 
 def register() -> None:
@@ -50,14 +41,13 @@ def create(options: Any, _: object) -> "ShoalBackend":
     invitation = _native.Invitation(fetch("secret", 0).decode())
     store.set(f"card/{rank}", invitation.card().decode())
     cards = [fetch(f"card/{other}", other) for other in range(size)]
-    backend = ShoalBackend(invitation.accept(cards, options.timeout))
-    if (group := getattr(options, "process_group", None)) is not None:
-        backend.shorten_allreduce(group)
-    return backend
+    group = invitation.accept(cards, options.timeout)
+    _shortcut.add(options.process_group, group)
+    return ShoalBackend(group)
 
 
 def _op(options: Any) -> str:
-    if (name := OPS.get(options.reduceOp.op)) is None:
+    if (name := _shortcut.OPS.get(options.reduceOp.op)) is None:
         raise ValueError(f"the shoal backend does not support {options.reduceOp.op}")
     return name
 
@@ -78,7 +68,7 @@ def _movable(tensor: torch.Tensor) -> torch.Tensor:
 
 def _split(tensor: torch.Tensor, sizes: Sequence[int], ranks: int) -> Tensors:
     if sizes:
-        return tensor.split(list(sizes))
+        return tensor.split_with_sizes(list(sizes))
     if tensor.numel() % ranks:
         raise ValueError(f"{tensor.numel()} elements do not divide among {ranks} ranks")
     return tensor.view(ranks, tensor.numel() // ranks).unbind()
@@ -89,9 +79,6 @@ class ShoalBackend(Backend):
         super().__init__(group.rank(), group.size())
         self._group = group
         self._size = group.size()
-
-    def shorten_allreduce(self, group: dist.ProcessGroup) -> None:
-        """Lets a blocking allreduce skip PyTorch's dispatcher, which takes longer than a small one."""
 
     def _run(self, options: Any, inputs: Tensors, outputs: Tensors, call: Call) -> Work:
         """Outputs with gaps in their memory are filled by way of copies, and at once."""
@@ -112,6 +99,7 @@ class ShoalBackend(Backend):
         tensors = [tensor for work in works for tensor in work._tensors]
         return Work(tensors, *(pending for work in works for pending in work._pending))
 
+    @traced("all_reduce")
     def allreduce(self, tensors: Tensors, options: Any) -> Work:
         [tensor], op = tensors, _op(options)
         if tensor.is_sparse:
@@ -120,6 +108,7 @@ class ShoalBackend(Backend):
             options, [], tensors, lambda _, out, start: self._group.allreduce(out[0], op, start)
         )
 
+    @traced("sparse_all_reduce")
     def allreduce_sparse(self, tensors: Tensors, options: Any) -> Work:
         [tensor] = tensors
         if _op(options) != "sum":
@@ -137,33 +126,39 @@ class ShoalBackend(Backend):
             tensor.copy_(total.coalesce())
         return Work(tensors)
 
+    @traced("all_reduce")
     def allreduce_coalesced(self, tensors: Tensors, options: Any) -> Work:
         return self._each([self.allreduce([tensor], options) for tensor in tensors])
 
+    @traced("reduce")
     def reduce(self, tensors: Tensors, options: Any) -> Work:
         op, root = _op(options), options.rootRank
         return self._run(
             options, [], tensors, lambda _, out, start: self._group.reduce(out[0], op, root, start)
         )
 
+    @traced("broadcast")
     def broadcast(self, tensors: Tensors, options: Any) -> Work:
         root = options.rootRank
         return self._move(
             options, [], tensors, lambda _, out, start: self._group.broadcast(out[0], root, start)
         )
 
+    @traced("all_gather", inputs=1)
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, options: Any) -> Work:
         def call(own: Tensors, parts: Tensors, start: bool) -> _native.Pending | None:
             return self._group.allgather_into(own[0], parts, start)
 
         return self._move(options, inputs, outputs[0], call)
 
+    @traced("all_gather", inputs=1)
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, options: Any
     ) -> Work:
         columns = zip(zip(*outputs, strict=True), inputs, strict=True)
         return self._each([self.allgather([parts], [own], options) for parts, own in columns])
 
+    @traced("all_gather", inputs=1)
     def all_gather_single(self, output: torch.Tensor, own: torch.Tensor, options: Any) -> Work:
         def call(own: Tensors, out: Tensors, start: bool) -> _native.Pending | None:
             return self._group.allgather(own[0], out[0], start)
@@ -174,12 +169,14 @@ class ShoalBackend(Backend):
         pairs = zip(outputs, inputs, strict=True)
         return self._each([self.all_gather_single(*pair, options) for pair in pairs])
 
+    @traced("gather", inputs=1)
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, options: Any) -> Work:
         def call(own: Tensors, parts: Tensors, start: bool) -> _native.Pending | None:
             return self._group.gather(own[0], parts, options.rootRank, start)
 
         return self._move(options, inputs, outputs[0] if outputs else [], call)
 
+    @traced("gather", inputs=1)
     def gather_single(self, output: torch.Tensor, own: torch.Tensor, options: Any) -> Work:
         is_root = options.rootRank == self._group.rank()
 
@@ -189,12 +186,14 @@ class ShoalBackend(Backend):
 
         return self._move(options, [own], [output] if is_root else [], call)
 
+    @traced("scatter")
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], options: Any) -> Work:
         def call(parts: Tensors, out: Tensors, start: bool) -> _native.Pending | None:
             return self._group.scatter(parts, out[0], options.rootRank, start)
 
         return self._move(options, inputs[0] if inputs else [], outputs, call)
 
+    @traced("reduce_scatter")
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], options: Any) -> Work:
         def call(parts: Tensors, out: Tensors, start: bool) -> _native.Pending | None:
             return self._group.reduce_scatter(parts, out[0], _op(options), start)
@@ -212,9 +211,11 @@ class ShoalBackend(Backend):
         pairs = zip(outputs, inputs, strict=True)
         return self._each([self.reduce_scatter_single(*pair, options) for pair in pairs])
 
+    @traced("all_to_all", inputs=1)
     def alltoall(self, outputs: Tensors, inputs: Tensors, options: Any) -> Work:
         return self._move(options, inputs, outputs, self._group.all_to_all)
 
+    @traced("all_to_all", inputs=1)
     def all_to_all_single(
         self,
         output: torch.Tensor,
@@ -229,12 +230,15 @@ class ShoalBackend(Backend):
 
         return self._move(options, [whole], [output], call)
 
+    @traced("send")
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
         return Work(tensors, self._group.send(_movable(_plain(tensors[0])), to, tag))
 
+    @traced("recv")
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
         return Work(tensors, self._group.recv(_movable(tensors[0]), source, tag))
 
+    @traced("recvAnySource")
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
 
@@ -259,7 +263,9 @@ class ShoalBackend(Backend):
         self._group.set_timeout(timeout)
 
     def abort(self) -> None:
+        _shortcut.remove(self._group)
         self._group.abort()
 
     def shutdown(self) -> None:
+        _shortcut.remove(self._group)
         self._group.destroy()

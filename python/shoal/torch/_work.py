@@ -1,7 +1,7 @@
 """Calls under way, as `torch.distributed` wants to see them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch
@@ -18,13 +18,27 @@ class Work(dist.Work):
         self._tensors = list(tensors)
         self._pending = [each for each in pending if each is not None]
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
+        self._watchers: list[threading.Thread] = []
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         for pending in self._pending:
             if timeout and not pending.settle(timeout):
                 raise _native.Error(f"timed out after {timeout} waiting for a call")
             pending.wait()
+        for watcher in self._watchers:
+            watcher.join()
         return True
+
+    def when_over(self, action: Callable[[], object]) -> None:
+        """Does `action` on another thread once the call is over, and before `wait` returns."""
+
+        def watch() -> None:
+            for pending in self._pending:
+                pending.settle(None)
+            action()
+
+        self._watchers.append(threading.Thread(target=watch, name="shoal-watcher"))
+        self._watchers[-1].start()
 
     def is_completed(self) -> bool:
         return all(pending.settle(timedelta(0)) for pending in self._pending)

@@ -251,7 +251,10 @@ impl Group {
                     .collect();
                 (
                     false,
-                    format!("rank {rank} timed out after {limit:?} in {call}{}", absent.concat()),
+                    format!(
+                        "rank {rank} passed its timeout of {limit:?} in {call}{}",
+                        absent.concat()
+                    ),
                 )
             }
         };
