@@ -24,6 +24,15 @@ def test_pytorch_is_not_imported_unless_asked_for():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_another_launchers_ranks_do_not_each_train_alone(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    script = [sys.executable, "-c", "import shoal; shoal.init()"]
+    assert (
+        "use `shoal run`"
+        in subprocess.run(script, capture_output=True, text=True, check=False).stderr
+    )
+
+
 def read_only():
     array = np.ones(4)
     array.flags.writeable = False

@@ -68,7 +68,7 @@ spec:
                     x-kubernetes-validations:
                     - message: must be at least 1
                       rule: self >= 1 && self <= 2147483647
-                    - message: cannot change once the job exists
+                    - message: cannot change once the job exists; delete the job and apply it again
                       rule: self == oldSelf
                   heartbeatTimeoutSeconds:
                     default: 5
@@ -78,7 +78,7 @@ spec:
                     x-kubernetes-validations:
                     - message: must be between 1 and 3600
                       rule: self >= 1 && self <= 3600
-                    - message: cannot change once the job exists
+                    - message: cannot change once the job exists; delete the job and apply it again
                       rule: self == oldSelf
                   maxRestarts:
                     default: 3
@@ -101,7 +101,7 @@ spec:
                     description: Whether collectives are encrypted. Connections are authenticated either way.
                     type: boolean
                     x-kubernetes-validations:
-                    - message: cannot change once the job exists
+                    - message: cannot change once the job exists; delete the job and apply it again
                       rule: self == oldSelf
                 type: object
               workers:
@@ -125,7 +125,7 @@ spec:
                     x-kubernetes-validations:
                     - message: must be between 1 and 256
                       rule: self >= 1 && self <= 256
-                    - message: cannot change once the job exists
+                    - message: cannot change once the job exists; delete the job and apply it again
                       rule: self == oldSelf
                   replicas:
                     default: 1
@@ -177,17 +177,17 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     x-kubernetes-validations:
-                    - message: cannot change once the job exists
+                    - message: cannot change once the job exists; delete the job and apply it again
                       rule: self == oldSelf
                 required:
                 - template
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .minReplicas
-                  message: must not be greater than replicas
+                  message: must not be greater than replicas; lower it to scale further down
                   rule: "!has(self.minReplicas) || self.minReplicas <= self.replicas"
                 - fieldPath: .processesPerPod
-                  message: cannot change once the job exists
+                  message: cannot change once the job exists; delete the job and apply it again
                   rule: has(self.processesPerPod) == has(oldSelf.processesPerPod)
             required:
             - workers
@@ -325,7 +325,7 @@ spec:
                 type: integer
               replicas:
                 default: 0
-                description: Pods that exist and are not on their way out.
+                description: Pods that have a part in the job. None do once it has ended.
                 format: int32
                 type: integer
               restarts:

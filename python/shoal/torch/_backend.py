@@ -79,9 +79,11 @@ class ShoalBackend(Backend):
         super().__init__(group.rank(), group.size())
         self._group = group
         self._size = group.size()
+        self._calls = 0
 
     def _run(self, options: Any, inputs: Tensors, outputs: Tensors, call: Call) -> Work:
         """Outputs with gaps in their memory are filled by way of copies, and at once."""
+        self._calls += 1
         sources = [tensor if _is_plain(tensor) else _plain(tensor) for tensor in inputs]
         targets = [tensor if _is_plain(tensor) else _plain(tensor) for tensor in outputs]
         copies = [pair for pair in zip(outputs, targets, strict=True) if pair[0] is not pair[1]]
@@ -258,6 +260,13 @@ class ShoalBackend(Backend):
 
     def getBackendName(self) -> str:
         return "shoal"
+
+    def _get_sequence_number_for_group(self) -> int:
+        """TORCH_DISTRIBUTED_DEBUG=DETAIL compares this between ranks."""
+        return self._calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        self._calls = 0
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.set_timeout(timeout)

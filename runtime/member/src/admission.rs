@@ -27,6 +27,8 @@ pub enum JoinError {
     Refused(String),
     #[error("no address of this machine leads to MASTER_ADDR ({0}); set SHOAL_ADDRESS")]
     Address(io::Error),
+    #[error("WORLD_SIZE is above 1, but Shoal did not start this process; use `shoal run`")]
+    OtherLauncher,
 }
 
 pub struct Admission {
@@ -43,6 +45,9 @@ impl Admission {
     pub fn obtain() -> Result<Self, JoinError> {
         match env::read::<String>(env::AGENT) {
             Ok(agent) => Self::from_agent(&agent, false),
+            Err(_) if env::read::<u32>("WORLD_SIZE").is_ok_and(|size| size > 1) => {
+                Err(JoinError::OtherLauncher)
+            }
             Err(_) => Ok(Self::without_agent(Key::generate(), Ipv4Addr::LOCALHOST.into())),
         }
     }
