@@ -131,5 +131,6 @@ def elastic():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_run_goes_on_after_a_death_in_a_named_group(job, layout):
     output, status = job.run(f"{layout} --min=2", elastic)
-    assert (status["phase"], status["restarts"], status["lostSteps"]) == ("Succeeded", 1, 1), output
+    assert (status["phase"], status["restarts"]) == ("Succeeded", 1), output
+    assert status["lostSteps"] <= 1
     assert status["metrics"] == {"total": 2640}

@@ -113,7 +113,7 @@ fn scaling_from_2_to_4_to_2_repeats_no_step() {
     }
     until("the extra pods to go", || namespace.kubectl("get pods -o name").lines().count() == 2);
     assert_eq!((repeated(&job, &pods[0]), job.pod_names()), (0, pods));
-    assert!(job.events().contains("to 4 pods at work"), "{}", job.events());
+    until("events", || ["to 4 pods", "to 2 pods"].iter().all(|note| job.events().contains(note)));
     let refusal = namespace.try_kubectl("scale trainingjob train --replicas=1", "").unwrap_err();
     assert!(refusal.contains("must not be greater than replicas"), "{refusal}");
 }

@@ -27,9 +27,14 @@ use crate::reconcile;
 
 const JOBS_AT_ONCE: u16 = 32;
 
+pub fn recorder(client: &Client) -> Recorder {
+    Recorder::new(client.clone(), "shoal-operator".into())
+}
+
 pub struct Operator {
     pub client: Client,
-    pub recorder: Recorder,
+    /// For events that recur with every retry.
+    pub repeats: Recorder,
     pub plane: Arc<ControlPlane>,
     pub site: Site,
     pub metrics: Metrics,
@@ -55,7 +60,7 @@ impl Operator {
         let ((jobs, writer), (triggers, triggered)) =
             (reflector::store(), mpsc::unbounded_channel());
         let operator = Arc::new(Self {
-            recorder: Recorder::new(client.clone(), "shoal-operator".into()),
+            repeats: recorder(&client),
             pods: watch::Sender::default(),
             refusals: Mutex::default(),
             untidy: Notify::new(),

@@ -9,14 +9,14 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::core::Request;
 use kube::runtime::controller::Action;
-use kube::runtime::events::{Event, EventType};
+use kube::runtime::events::{Event, EventType, Recorder};
 use kube::runtime::reflector::ObjectRef;
 use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 use shoal_crds::TrainingJob;
 use shoal_plan::{NewPod, PROGRESS_EVERY, Plan, Pod, Refusal, Seen, names, render};
 
-use crate::controller::Operator;
+use crate::controller::{Operator, recorder};
 
 const REQUESTS_AT_ONCE: usize = 32;
 /// How long after a refusal or an error the next try comes.
@@ -39,7 +39,7 @@ pub async fn reconcile(job: Arc<TrainingJob>, operator: Arc<Operator>) -> Result
     let outcome = reconciler.run().await;
     if let Err(error) = &outcome {
         tracing::warn!(job = %ObjectRef::from_obj(&*job), %error, "reconciling failed");
-        reconciler.publish(true, "ReconcileFailed", error.to_string()).await;
+        reconciler.publish(&operator.repeats, true, "ReconcileFailed", error.to_string()).await;
     }
     let result = if outcome.is_ok() { "ok" } else { "error" };
     operator
@@ -104,7 +104,8 @@ impl Reconciler<'_> {
             return;
         }
         if let Err(refusal) = self.try_create(pods).await {
-            self.publish(true, "FailedCreate", refusal.message.clone()).await;
+            self.publish(&self.operator.repeats, true, "FailedCreate", refusal.message.clone())
+                .await;
             self.operator.refusals.lock().insert(self.uid.clone(), (refusal, Instant::now()));
         }
     }
@@ -199,12 +200,19 @@ impl Reconciler<'_> {
         };
         for event in events {
             tracing::info!(job = %ObjectRef::from_obj(&job), reason = event.reason, "{}", event.note);
-            self.publish(event.is_warning, event.reason, event.note).await;
+            // A recorder folds events with one reason into the first, and drops their notes.
+            self.publish(
+                &recorder(&self.operator.client),
+                event.is_warning,
+                event.reason,
+                event.note,
+            )
+            .await;
         }
         Ok(())
     }
 
-    async fn publish(&self, is_warning: bool, reason: &str, mut note: String) {
+    async fn publish(&self, recorder: &Recorder, is_warning: bool, reason: &str, mut note: String) {
         note.truncate(note.floor_char_boundary(NOTE_BYTES));
         let event = Event {
             type_: if is_warning { EventType::Warning } else { EventType::Normal },
@@ -213,8 +221,7 @@ impl Reconciler<'_> {
             action: "Reconcile".into(),
             secondary: None,
         };
-        if let Err(error) = self.operator.recorder.publish(&event, &self.job.object_ref(&())).await
-        {
+        if let Err(error) = recorder.publish(&event, &self.job.object_ref(&())).await {
             tracing::warn!(%error, reason, "cannot publish an event");
         }
     }

@@ -25,6 +25,7 @@ impl<'a> Draft<'a> {
         if self.next.orders.membership.finished {
             return self.conclude();
         }
+        self.discount_late_steps();
         self.count_crashes();
         self.count_exits(|_| true);
         if self.next.orders.ended {

@@ -9,6 +9,15 @@ use super::Draft;
 use crate::{Failure, Outcome};
 
 impl Draft<'_> {
+    /// Steps are reported late. Those heard of while the job stands still after a failure were made
+    /// before it, and are no progress.
+    pub(super) fn discount_late_steps(&mut self) {
+        let (membership, ledger) = (&self.next.orders.membership, &mut self.next.ledger);
+        if !membership.is_live(membership.started) && ledger.failed_at_step == ledger.step {
+            ledger.failed_at_step = self.step;
+        }
+    }
+
     /// Counts pods that died whole, and dismisses them. True if there were any.
     pub(super) fn count_crashes(&mut self) -> bool {
         let mut any = false;

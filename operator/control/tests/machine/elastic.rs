@@ -24,6 +24,18 @@ fn two_deaths_share_one_epoch_one_write_and_one_restart() {
 }
 
 #[test]
+fn deaths_count_once_though_word_of_earlier_steps_comes_between_them() {
+    let mut sim = Sim::elastic(3, 3);
+    sim.exit("a", 1);
+    sim.settle();
+    sim.status("c").step = 15;
+    sim.settle();
+    sim.exit("b", 1);
+    sim.settle();
+    assert_eq!(sim.record.ledger.restarts, 1);
+}
+
+#[test]
 fn an_epoch_starts_only_when_all_its_members_hold_its_state() {
     let mut sim = Sim::elastic(3, 2);
     sim.exit("c", 1);
