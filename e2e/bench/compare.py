@@ -15,7 +15,7 @@ def main() -> None:
     suites = parser.add_subparsers(required=True)
     for name, module in SUITES.items():
         suite = suites.add_parser(name, help=module.__doc__)
-        suite.add_argument("--rounds", type=int, default=5, help="figures are medians over these")
+        suite.add_argument("--rounds", type=int, default=3, help="figures are medians over these")
         suite.set_defaults(main=module.main)
         module.add_arguments(suite)
     arguments = parser.parse_args()

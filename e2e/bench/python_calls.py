@@ -1,7 +1,6 @@
 """Allreduce through torch.distributed beside Gloo, and on arrays beside mpi4py."""
 
 import argparse
-import subprocess
 
 import mpi
 from common import ENVS, HERE, prepare
@@ -24,15 +23,11 @@ TWICE = ["sh", "-c", 'RANK=1 "$@" & RANK=0 "$@" && wait $!', "sh"]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", choices=["torch", "arrays"])
     parser.add_argument("--bytes", nargs="+", type=int, default=SIZES)
-    parser.add_argument("--rate", help="limit loopback to this rate, such as 1gbit")
     parser.add_argument("--installed", action="store_true", help="do not build the wheel again")
 
 
 def main(args: argparse.Namespace) -> None:
     prepare("torch", *mpi.BASE, with_shoal=not args.installed)
-    if args.rate:
-        bucket = f"tc qdisc add dev lo root tbf rate {args.rate} burst 256kb latency 100ms"
-        subprocess.run(bucket.split(), check=True)
     sizes = [str(size) for size in args.bytes]
     if args.only != "arrays":
         entries = [

@@ -12,7 +12,8 @@ use crate::Signature;
 
 /// Up to this size, copying a payload behind its header is cheaper than a second buffer.
 const SMALL_BYTES: usize = 8 << 10;
-const INBOX_BYTES: usize = FRAME_BYTES + HEADER_BYTES;
+/// Small enough that bytes are still in cache when they are folded.
+const INBOX_BYTES: usize = 64 << 10;
 /// No element is larger, so folding this many bytes at a time never splits one.
 const GRAIN: usize = 8;
 
