@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use k8s_openapi::jiff::Timestamp;
 use rustix::process::{Pid, Signal, kill_process};
-use shoal_agent::output::Tail;
+use shoal_agent::output::{Stream, Tail};
 use shoal_agent::process;
 use shoal_control::Crash;
 use shoal_core::env::{self, ControlAddress, Sharing};
@@ -80,8 +80,8 @@ impl Pods {
         let (stdout, stderr) =
             child.stdout.take().zip(child.stderr.take()).expect("both are piped");
         let tail = Tail::default();
-        tail.forward(stdout, sinks.for_pod(new.index, std::io::stdout()))?;
-        tail.forward(stderr, sinks.for_pod(new.index, std::io::stderr()))?;
+        tail.forward(Stream::Output, stdout, sinks.for_pod(new.index, std::io::stdout()))?;
+        tail.forward(Stream::Error, stderr, sinks.for_pod(new.index, std::io::stderr()))?;
         let pod = Pod {
             state: PodState::Running,
             ..Pod::new(new.name.clone(), new.index, Timestamp::now())

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use shoal_core::limits::{LOG_LINE_BYTES, LOG_LINES};
@@ -14,10 +14,26 @@ use tokio::sync::watch;
 /// A longer line is passed on in pieces.
 const PIECE_BYTES: usize = 64 << 10;
 
+/// The two streams are read apart, so their order is uncertain by about this much. Within it,
+/// standard error goes last: that is where a program says why it failed.
+const ERRORS_TRAIL_BY: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stream {
+    Output,
+    Error,
+}
+
+struct Line {
+    stream: Stream,
+    order: Instant,
+    text: String,
+}
+
 /// The last lines of one process.
 #[derive(Clone)]
 pub struct Tail {
-    lines: Arc<Mutex<VecDeque<String>>>,
+    lines: Arc<Mutex<VecDeque<Line>>>,
     /// Each forwarding thread holds a receiver.
     open: watch::Sender<()>,
 }
@@ -32,6 +48,7 @@ impl Tail {
     /// Gives `sink` each line of `from`, with its ending.
     pub fn forward(
         &self,
+        stream: Stream,
         from: impl Read + Send + 'static,
         mut sink: impl FnMut(&[u8]) + Send + 'static,
     ) -> io::Result<()> {
@@ -43,12 +60,18 @@ impl Tail {
                 if !text.trim_end().is_empty() {
                     let mut lines = lines.lock();
                     // A progress bar keeps one line, however often it is drawn.
-                    if redrawn {
-                        lines.pop_back();
-                    } else if lines.len() == LOG_LINES {
+                    let last = lines.iter().rposition(|line| line.stream == stream);
+                    if let Some(last) = last.filter(|_| redrawn) {
+                        lines.remove(last);
+                    }
+                    let trail =
+                        if stream == Stream::Error { ERRORS_TRAIL_BY } else { Duration::ZERO };
+                    let (order, text) = (Instant::now() + trail, text.trim_end().into());
+                    let place = lines.partition_point(|line| line.order <= order);
+                    lines.insert(place, Line { stream, order, text });
+                    if lines.len() > LOG_LINES {
                         lines.pop_front();
                     }
-                    lines.push_back(text.trim_end().into());
                     redrawn = true;
                 }
                 redrawn &= line.ends_with(b"\r");
@@ -69,7 +92,7 @@ impl Tail {
     }
 
     pub fn lines(&self) -> Vec<String> {
-        self.lines.lock().iter().cloned().collect()
+        self.lines.lock().iter().map(|line| line.text.clone()).collect()
     }
 }
 
@@ -111,8 +134,10 @@ mod tests {
     async fn through(input: Vec<u8>) -> (Vec<String>, Vec<u8>) {
         let (tail, passed) = (Tail::default(), Arc::new(Mutex::new(Vec::new())));
         let sink = passed.clone();
-        tail.forward(io::Cursor::new(input), move |line| sink.lock().extend_from_slice(line))
-            .unwrap();
+        tail.forward(Stream::Output, io::Cursor::new(input), move |line| {
+            sink.lock().extend_from_slice(line)
+        })
+        .unwrap();
         tail.drain(Duration::from_secs(60)).await;
         let passed = passed.lock().clone();
         (tail.lines(), passed)
@@ -131,5 +156,15 @@ mod tests {
             lines[16..],
             ["line 99", "100%", "bad \u{fffd} byte", &"x".repeat(LOG_LINE_BYTES)]
         );
+    }
+
+    #[tokio::test]
+    async fn an_error_stays_last_though_earlier_output_is_read_after_it() {
+        let tail = Tail::default();
+        for (stream, line) in [(Stream::Error, "why"), (Stream::Output, "step")] {
+            tail.forward(stream, line.as_bytes(), |_| {}).unwrap();
+            tail.drain(Duration::from_secs(60)).await;
+        }
+        assert_eq!(tail.lines(), ["step", "why"]);
     }
 }

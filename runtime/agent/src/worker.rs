@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use shoal_core::env::PodSettings;
 use shoal_core::{Exit, WorkerReport, WorkerStatus, limits};
 
-use crate::output::{Tail, prefixed};
+use crate::output::{Stream, Tail, prefixed};
 use crate::process;
 
 /// How long a process that was asked to stop has before it is killed. It is torchrun's figure.
@@ -65,8 +65,8 @@ impl Worker {
             command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let (stdout, stderr) =
             child.stdout.take().zip(child.stderr.take()).expect("both are piped");
-        self.tail.forward(stdout, prefixed(prefix.into(), io::stdout()))?;
-        self.tail.forward(stderr, prefixed(prefix.into(), io::stderr()))?;
+        self.tail.forward(Stream::Output, stdout, prefixed(prefix.into(), io::stdout()))?;
+        self.tail.forward(Stream::Error, stderr, prefixed(prefix.into(), io::stderr()))?;
         self.pid = Some(Pid::from_child(&child));
         Ok(())
     }
