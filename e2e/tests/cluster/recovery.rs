@@ -6,10 +6,11 @@ use shoal_e2e::until;
 
 use crate::{endless, repeated, steps};
 
-/// Waits until the pod at `index` is a new one, and has made steps.
+/// Waits until the pod at `index`, of four, is a new one, and has made steps.
 fn await_replacement(job: &Job<'_>, index: usize, old: &str) {
     until("a replacement's steps", || {
-        job.pod_names().get(index).is_some_and(|new| new != old && steps(job, new).len() > 2)
+        let pods = job.pod_names();
+        pods.len() == 4 && pods[index] != old && steps(job, &pods[index]).len() > 2
     });
     assert!(steps(job, &job.pod_names()[index])[0] > 1, "it did not take a peer's state");
 }
@@ -82,14 +83,15 @@ fn a_node_losing_power_costs_at_most_one_step() {
     let cut = PowerCut(node.into());
     cut.switch("stop").unwrap();
     job.await_status("a recovery", |status| status["recoveries"].as_u64() >= Some(1));
-    job.await_training(kept.len() as u64);
     for &index in &lost {
+        await_replacement(&job, index, &names[index]);
         let pod = namespace.get(&format!("pod {}", names[index]));
         assert!(pod["metadata"]["deletionTimestamp"].is_string(), "it stays Terminating");
-        assert_ne!(job.pod_names()[index], names[index]);
     }
     drop(cut);
-    lost.iter().for_each(|&index| await_replacement(&job, index, &names[index]));
+    until("the node's old pods to go", || {
+        namespace.kubectl("get pods -o name").lines().count() == 4
+    });
     let status = job.await_training(4);
     assert!(
         repeated(&job, &names[kept[0]]) <= 1 && status["lostSteps"].as_u64() <= Some(1),

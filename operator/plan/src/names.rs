@@ -5,6 +5,8 @@ use shoal_crds::TrainingJob;
 
 pub const JOB_LABEL: &str = "shoal.dev/job";
 pub const INDEX_LABEL: &str = "shoal.dev/index";
+/// The nodes that a pod was made to keep off, with commas between them.
+pub const AVOIDS: &str = "shoal.dev/avoids";
 /// The longest label value, and the longest host name.
 const LONGEST: usize = 63;
 

@@ -1,17 +1,21 @@
 //! What the planner needs to know of a pod, and how a Kubernetes pod tells it.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::core::v1::{self as k8s, ContainerStateTerminated, ContainerStatus};
 use k8s_openapi::jiff::Timestamp;
 use shoal_control::Crash;
 use shoal_core::limits::LOG_LINES;
 
-use crate::names::INDEX_LABEL;
+use crate::names::{AVOIDS, INDEX_LABEL};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pod {
     pub name: String,
     pub index: u32,
     pub node: Option<String>,
+    /// The nodes that it may not be scheduled to.
+    pub avoids: BTreeSet<String>,
     pub created: Timestamp,
     pub deleting: bool,
     /// Kubernetes has lost touch with its node.
@@ -39,6 +43,7 @@ impl Pod {
             name,
             index,
             node: None,
+            avoids: BTreeSet::new(),
             created,
             deleting: false,
             doubted: false,
@@ -57,7 +62,9 @@ impl Pod {
             status.container_statuses.iter().flatten().partition(is_main);
         let is =
             |kind, value: &str| condition(&status, kind).is_some_and(|found| found.status == value);
+        let avoids = pod.metadata.annotations.as_ref().and_then(|all| all.get(AVOIDS));
         Some(Self {
+            avoids: avoids.into_iter().flat_map(|all| all.split(',')).map(Into::into).collect(),
             name: pod.metadata.name.clone()?,
             index: pod.metadata.labels.as_ref()?.get(INDEX_LABEL)?.parse().ok()?,
             node: spec.node_name.clone(),

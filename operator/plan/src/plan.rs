@@ -108,14 +108,12 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
             _ => false,
         });
         plan.stop = names(&|pod| pod.has_stopped() && pod.has_sidecars);
-    } else if let Ok(view) = &seen.control
+    } else if seen.control.is_ok()
         && !plan.status.phase.is_final()
         && job.metadata.deletion_timestamp.is_none()
     {
         plan.delete = names(&|pod| surplus.contains(&pod.name));
-        let lost = seen.pods.iter().filter(|pod| view.ledger.lost.contains(&pod.name));
-        let avoid: BTreeSet<_> = lost.filter_map(|pod| pod.node.clone()).collect();
-        let nonce = seen.now.to_string();
+        let (avoid, nonce) = (lost_nodes(seen), seen.now.to_string());
         plan.create = (0..job.spec.workers.replicas())
             .filter(|index| !placed.contains_key(index) && seen.refusal.is_none())
             .map(|index| NewPod {
@@ -133,19 +131,33 @@ fn place<'a>(job: &TrainingJob, seen: &Seen<'a>) -> (BTreeMap<u32, &'a Pod>, BTr
     let mut pods: Vec<_> = seen.pods.iter().collect();
     pods.sort_by_key(|pod| (pod.created, &pod.name));
     let (mut placed, mut surplus) = (BTreeMap::new(), BTreeSet::new());
+    let lost = lost_nodes(seen);
     for pod in pods {
         // A crashed pod is retired only once the control plane has counted its failure.
         let retired = seen.control.as_ref().is_ok_and(|view| view.retired.contains(&pod.name));
         let ended =
             matches!(pod.state, PodState::Ended(_)) && seen.now >= pod.created + SHORTEST_LIFE;
         let unwanted = pod.index >= job.spec.workers.replicas() || placed.contains_key(&pod.index);
-        if pod.deleting || retired || ended || unwanted {
+        // It waits on a node that has since died, or for want of one that has since come back.
+        let stranded = matches!(pod.state, PodState::Pending(_))
+            && match &pod.node {
+                Some(node) => lost.contains(node),
+                None => !pod.avoids.is_subset(&lost) && pod.state != PodState::Pending(None),
+            };
+        if pod.deleting || retired || ended || unwanted || stranded {
             surplus.insert(&pod.name);
         } else {
             placed.insert(pod.index, pod);
         }
     }
     (placed, surplus)
+}
+
+/// The nodes of expelled pods. A live node soon removes such a pod, and is then trusted again.
+fn lost_nodes(seen: &Seen<'_>) -> BTreeSet<String> {
+    let is_lost =
+        |pod: &&Pod| seen.control.as_ref().is_ok_and(|view| view.ledger.lost.contains(&pod.name));
+    seen.pods.iter().filter(is_lost).filter_map(|pod| pod.node.clone()).collect()
 }
 
 fn has_ended(job: &TrainingJob) -> bool {

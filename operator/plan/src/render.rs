@@ -1,5 +1,6 @@
 //! The objects that a plan's new pods become.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use kube::{Resource, ResourceExt};
@@ -126,17 +127,23 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
         default(&mut pod, &["spec", "automountServiceAccountToken"], false);
     }
     if !new.avoid.is_empty() {
-        let not_on = |node| json!({"key": "metadata.name", "operator": "NotIn", "values": [node]});
-        let elsewhere: Vec<_> = new.avoid.iter().map(not_on).collect();
-        let path =
-            ["spec", "affinity", "nodeAffinity", "preferredDuringSchedulingIgnoredDuringExecution"];
-        prepend(
-            &mut pod,
-            &path,
-            [json!({"weight": 100, "preference": {"matchFields": elsewhere}})],
-        );
+        keep_off(&mut pod, &new.avoid);
     }
     pod
+}
+
+/// A preference would not do: spreading and free resources both favour the node that just died.
+fn keep_off(pod: &mut Value, nodes: &BTreeSet<String>) {
+    let listed: Vec<_> = nodes.iter().map(String::as_str).collect();
+    set(pod, &["metadata", "annotations", names::AVOIDS], listed.join(","));
+    let required = "requiredDuringSchedulingIgnoredDuringExecution";
+    let path = ["spec", "affinity", "nodeAffinity", required, "nodeSelectorTerms"];
+    default(pod, &path, json!([{}]));
+    // A node may match any one term, and a field requirement takes a single value.
+    let not_on = |node| json!({"key": "metadata.name", "operator": "NotIn", "values": [node]});
+    for term in entry(pod, &path).and_then(Value::as_array_mut).into_iter().flatten() {
+        prepend(term, &["matchFields"], nodes.iter().map(not_on));
+    }
 }
 
 /// Where the program has limits, the installer has the same. That adds nothing to what the pod asks

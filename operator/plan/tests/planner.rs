@@ -86,6 +86,19 @@ fn a_lost_pod_is_replaced_away_from_its_node() {
 }
 
 #[test]
+fn a_pod_is_made_again_if_its_node_dies_first_or_the_node_that_it_avoids_returns() {
+    let mut pods = pods(3);
+    (pods[0].node, pods[0].deleting) = (Some("dead".into()), true);
+    (pods[1].node, pods[1].state) = (Some("dead".into()), PodState::Pending(None));
+    (pods[2].node, pods[2].state) = (None, PodState::Pending(Some("cannot be scheduled".into())));
+    pods[2].avoids = ["dead".into()].into();
+    let mut view = running(&pods);
+    view.ledger.lost = ["p0".into()].into();
+    assert_eq!(plan_at(9, &job(3), &pods, view).delete, ["p1"]);
+    assert_eq!(plan_at(9, &job(3), &pods[1..], running(&pods)).delete, ["p2"]);
+}
+
+#[test]
 fn a_crashed_pod_stays_until_it_is_counted_but_an_evicted_one_is_free() {
     let mut pods = pods(2);
     pods[0].state = PodState::Crashed(Crash { reason: "ran out of memory".into(), log: vec![] });

@@ -1,6 +1,8 @@
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3Default as Xxh3;
 
 /// The number of one membership of a job. Epoch 0 is the time before the first.
 #[derive(
@@ -26,3 +28,10 @@ impl fmt::Display for Epoch {
 /// One life of one worker process. Its agent draws it at random, so a restart gets a new one.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct WorkerId(pub u64);
+
+/// A hash that is the same in every process and every release. It is no defence against forgery.
+pub fn digest(value: impl Hash) -> u64 {
+    let mut hasher = Xxh3::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

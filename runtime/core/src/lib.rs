@@ -14,7 +14,7 @@ mod orders;
 mod report;
 pub mod torchrun;
 
-pub use ids::{Epoch, WorkerId};
+pub use ids::{Epoch, WorkerId, digest};
 pub use orders::{Contact, Gang, Member, Membership, MemoryAddress, Orders};
 pub use report::{Broken, Exit, Metrics, PodReport, Synced, WorkerReport, WorkerStatus};
 

@@ -1,13 +1,12 @@
 //! What a process needs in order to reach the other workers, from its agent or from its machine.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use shoal_core::WorkerId;
 use shoal_core::env::{self, heartbeat_interval};
+use shoal_core::{WorkerId, digest};
 use shoal_proto::{Hello, Welcome};
 use shoal_transport::tcp::Settings;
 use shoal_transport::{Key, random_u64};
@@ -100,10 +99,7 @@ impl Admission {
         let kernel = std::fs::read("/proc/sys/kernel/random/boot_id")
             .ok()
             .zip(std::fs::read_link("/proc/self/ns/pid").ok());
-        let hash = |kernel| {
-            BuildHasherDefault::<DefaultHasher>::default()
-                .hash_one((kernel, rustix::process::geteuid().as_raw()))
-        };
+        let hash = |kernel| digest((kernel, rustix::process::geteuid().as_raw()));
         let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
         Self { settings, host: kernel.map_or_else(random_u64, hash), name, agent: None }
     }

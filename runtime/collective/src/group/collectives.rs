@@ -1,8 +1,7 @@
 //! The collectives. Where a call takes a list of slices, it has one for each rank, of any length.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use shoal_core::digest;
 use shoal_tensor::{Element, Op, Reducer};
 use shoal_transport::Error as Fault;
 
@@ -288,11 +287,6 @@ fn reduction<T: Element>(kind: Kind, op: Op) -> Result<Call, Error> {
 
 fn lengths<T>(parts: &[impl AsRef<[T]>]) -> Vec<usize> {
     parts.iter().map(|part| part.as_ref().len()).collect()
-}
-
-/// The same in every process of one build.
-pub(super) fn digest(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
 /// A peer chose `len`, so a lack of memory is an error like any other.

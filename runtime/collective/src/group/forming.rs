@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shoal_core::{Epoch, Member, Membership};
+use shoal_core::{Epoch, Member, Membership, digest};
 use shoal_member::Admission;
 use shoal_transport::Key;
 
 use super::Group;
-use super::collectives::digest;
 use crate::Error;
 use crate::call::{Call, Kind};
 

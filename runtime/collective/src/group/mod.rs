@@ -1,6 +1,7 @@
-//! A group of ranks, and what every call on it has in common: order, and failure.
+//! A group of ranks, and the order of its calls.
 
 mod collectives;
+mod failure;
 mod forming;
 mod messages;
 mod pending;
@@ -16,7 +17,7 @@ use shoal_member::Reporter;
 use shoal_tensor::Element;
 use shoal_transport::shm::{Circle, Memory, SharedBuffer};
 use shoal_transport::tcp::{Mesh, Post, Settings};
-use shoal_transport::{Alarm, Error as Fault, Notice, waiting};
+use shoal_transport::{Alarm, Error as Fault, waiting};
 
 pub(crate) use self::collectives::zeroed;
 pub use self::forming::Invitation;
@@ -162,34 +163,6 @@ impl Group {
         self.shared.alarm.set_timeout(timeout)
     }
 
-    /// Makes every call fail with `error`, unless one has failed already, and returns that failure.
-    pub(crate) fn close(&self, error: Error) -> Error {
-        let error = self.shared.failure.lock().get_or_insert(error).clone();
-        self.shared.has_failed.store(true, Ordering::Release);
-        self.shared.alarm.give_notice(Notice {
-            is_mismatch: false,
-            text: error.to_string(),
-            is_news: false,
-        });
-        self.post().close();
-        error
-    }
-
-    /// The failure that every call would give.
-    #[inline]
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        match self.shared.has_failed.load(Ordering::Acquire) {
-            true => self.shared.failure.lock().clone().map_or(Ok(()), Err),
-            false => Ok(()),
-        }
-    }
-
-    /// Waits for the calls that have been started, and fails if the next call is sure to.
-    pub fn ready(&self) -> Result<(), Error> {
-        self.drain()?;
-        self.shared.alarm.check().map_err(|fault| self.fail(fault, &"a call"))
-    }
-
     /// Runs one collective, after those that were started before it.
     #[inline]
     pub(crate) fn call<T>(
@@ -207,74 +180,6 @@ impl Group {
             let error = self.fail(fault, &call);
             engine.circle.leave();
             error
-        })
-    }
-
-    /// Words a fault, closes the group and spreads the news.
-    #[cold]
-    pub(crate) fn fail(&self, fault: Fault, call: &dyn std::fmt::Display) -> Error {
-        if let Err(error) = self.check() {
-            return error;
-        }
-        let (rank, post, reporter) = (self.rank(), self.post(), self.shared.reporter.get());
-        if let Fault::Interrupted = fault {
-            // A peer that has heard why may give the call up before this rank has heard too.
-            self.shared.alarm.await_raising(if reporter.is_some() {
-                waiting::NAP
-            } else {
-                40 * waiting::NAP
-            });
-        }
-        let heard = self.shared.alarm.notice();
-        let (is_mismatch, text) = match (&heard, &fault) {
-            (_, Fault::Cancelled) => (false, format!("rank {rank} was interrupted in {call}")),
-            (Some(heard), _) => (heard.is_mismatch, heard.text.clone()),
-            (_, Fault::Interrupted) => (false, "the epoch was aborted".into()),
-            (_, Fault::Link { peer, source }) => {
-                (false, format!("rank {rank} lost rank {peer} in {call}: {source}"))
-            }
-            (_, Fault::Mismatch { peer, theirs }) => (
-                true,
-                format!("rank {rank} called {call}, but rank {peer} called {}", Call(*theirs)),
-            ),
-            (_, Fault::Lengths { peer, sent, expected }) => (
-                true,
-                format!(
-                    "in {call}, rank {peer} has {sent} elements for rank {rank}, which expects {expected}"
-                ),
-            ),
-            (_, Fault::TimedOut(limit)) => {
-                let absent: Vec<_> = post
-                    .absent()
-                    .iter()
-                    .map(|rank| format!("; rank {rank} never arrived"))
-                    .collect();
-                (
-                    false,
-                    format!(
-                        "rank {rank} passed its timeout of {limit:?} in {call}{}",
-                        absent.concat()
-                    ),
-                )
-            }
-        };
-        if heard.as_ref().is_none_or(|heard| heard.is_news) && (is_mismatch || reporter.is_none()) {
-            post.announce(&Notice { is_mismatch, text: text.clone(), is_news: false });
-        }
-        let lost = reporter.map(|reporter| {
-            let suspect = if let (None, Fault::Link { peer, .. }) = (&heard, &fault) {
-                Some(*peer)
-            } else {
-                None
-            };
-            let suspect = suspect.map(|rank| self.shared.layout.lock().membership.members[rank].id);
-            reporter.broke(suspect)
-        });
-        self.close(match (fault, lost) {
-            (Fault::Cancelled, _) => Error::Cancelled,
-            _ if is_mismatch => Error::Mismatch(text),
-            (_, Some(lost)) => Error::MembershipChanged(text + &lost),
-            (_, None) => Error::Failed(text),
         })
     }
 
