@@ -2,12 +2,19 @@
 
 import argparse
 
+import calls
 import collectives
 import pods
 import python_calls
 import recovery
 
-SUITES = {"collectives": collectives, "python": python_calls, "recovery": recovery, "pods": pods}
+SUITES = {
+    "collectives": collectives,
+    "python": python_calls,
+    "calls": calls,
+    "recovery": recovery,
+    "pods": pods,
+}
 
 
 def main() -> None:

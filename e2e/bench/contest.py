@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mpi
 from common import figure, table
@@ -24,25 +24,30 @@ class Entry(NamedTuple):
     is_rival: bool = False
 
 
+def rows_of(entry: Entry) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(
+            entry.command,
+            env={**os.environ, **mpi.MALLOC, **entry.env},
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+    rows = [json.loads(line) for line in re.findall(r'\{"op".*\}', done.stdout)]
+    is_wrong = "Traceback" in done.stderr or not all(row.get("correct", True) for row in rows)
+    if done.returncode or is_wrong:
+        sys.exit(f"{entry.name} failed:\n{done.stdout}{done.stderr}")
+    return rows
+
+
 def contest(title: str, rivals: str, entries: list[Entry], rounds: int) -> None:
     times: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     # Taking turns spreads the machine's moods over everyone.
-    for name, command, env, _ in entries * rounds:
-        with tempfile.TemporaryDirectory() as folder:
-            env = {**os.environ, **mpi.MALLOC, **env}
-            done = subprocess.run(
-                command,
-                env=env,
-                cwd=folder,
-                capture_output=True,
-                text=True,
-                timeout=600,
-                check=False,
-            )
-        rows = [json.loads(line) for line in re.findall(r'\{"op".*\}', done.stdout)]
-        if done.returncode or not all(row.get("correct", True) for row in rows):
-            sys.exit(f"{name} failed:\n{done.stdout}{done.stderr}")
-        for row in rows:
+    for entry in entries * rounds:
+        name = entry.name
+        for row in rows_of(entry):
             if label := name if isinstance(name, str) else name.get(row["op"]):
                 times[label][row["bytes"]].append(row["median_us"])
     sizes = list(next(iter(times.values())))

@@ -1,6 +1,8 @@
 """Allreduce through torch.distributed beside Gloo, and on arrays beside mpi4py."""
 
 import argparse
+import tempfile
+from pathlib import Path
 
 import mpi
 from common import ENVS, HERE, prepare
@@ -14,6 +16,10 @@ BACKENDS = {
     "Shoal, one host": ("backend", {}),
     "Shoal, plain TCP": ("backend", TCP | {"SHOAL_ENCRYPT": "false"}),
     "Shoal, encrypted TCP": ("backend", TCP),
+}
+BARE = {
+    "staged_allreduce": "bare loop, one host",
+    "tcp_exchange": "bare TCP exchange, with no sum",
 }
 MEET = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
 QUIET = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -34,7 +40,10 @@ def main(args: argparse.Namespace) -> None:
             Entry(name, [*TWICE, PYTHON, RANK, it, *sizes], MEET | QUIET | env, it == "gloo")
             for name, (it, env) in BACKENDS.items()
         ]
-        contest("torch.distributed, 2 ranks", "Gloo", entries, args.rounds)
+        with tempfile.TemporaryDirectory() as scratch:
+            bare = [mpi.build("limits.c", Path(scratch) / "limits"), *sizes]
+            entries.append(Entry(BARE, bare, {}))
+            contest("torch.distributed, 2 ranks", "Gloo", entries, args.rounds)
     if args.only != "torch":
         entries = [
             Entry(name, [*mpiexec, PYTHON, RANK, "mpi4py", *sizes], env | QUIET, True)

@@ -13,6 +13,8 @@ from shoal import _native
 T = TypeVar("T")
 Array = Any
 """A contiguous NumPy, PyTorch or DLPack array in host memory."""
+Parts = Sequence[Array] | None
+"""An array for each rank. Only the root needs them."""
 Op = Literal["sum", "mean", "product", "min", "max", "and", "or", "xor"]
 
 
@@ -136,16 +138,19 @@ class Group:
         return _started(self._group.allgather_into(array, list(parts), async_op))
 
     def gather(
-        self, array: Array, parts: Sequence[Array] = (), root: int = 0, *, async_op: bool = False
+        self, array: Array, parts: Parts = None, root: int = 0, *, async_op: bool = False
     ) -> Pending | None:
         """Fills the root's `parts` with each rank's array."""
-        return _started(self._group.gather(array, list(parts), root, async_op))
+        return _started(self._group.gather(array, self._own(parts, root), root, async_op))
 
     def scatter(
-        self, out: Array, parts: Sequence[Array] = (), root: int = 0, *, async_op: bool = False
+        self, out: Array, parts: Parts = None, root: int = 0, *, async_op: bool = False
     ) -> Pending | None:
         """Fills each rank's `out` with its one of the root's `parts`."""
-        return _started(self._group.scatter(list(parts), out, root, async_op))
+        return _started(self._group.scatter(self._own(parts, root), out, root, async_op))
+
+    def _own(self, parts: Parts, root: int) -> list[Array]:
+        return list(parts) if root == self.rank and parts is not None else []
 
     def all_to_all(
         self, send: Sequence[Array], receive: Sequence[Array], *, async_op: bool = False
@@ -156,9 +161,9 @@ class Group:
     def barrier(self, *, async_op: bool = False) -> Pending | None:
         return _started(self._group.barrier(async_op))
 
-    def broadcast_bytes(self, data: bytes = b"", root: int = 0) -> bytes:
+    def broadcast_bytes(self, data: bytes | None = None, root: int = 0) -> bytes:
         """The root's bytes, whose length the others need not know."""
-        return self._group.broadcast_bytes(data, root)
+        return self._group.broadcast_bytes(data or b"", root)
 
     def allgather_object(self, own: T) -> list[T]:
         """Every rank's object, by way of pickle."""
@@ -169,7 +174,7 @@ class Group:
         return functools.reduce(combine, self.allgather_object(own))
 
     def send(self, array: Array, to: int, tag: int = 0) -> None:
-        """Returns once the array may change. Above 64 KiB, that takes a matching receive."""
+        """Returns once the array may change. Above 256 KiB, that takes a matching receive."""
         self.isend(array, to, tag).wait()
 
     def recv(self, out: Array, source: int | None = None, tag: int = 0) -> int:

@@ -13,7 +13,8 @@ class Pending:
     def settle(self, limit: timedelta | None) -> bool: ...
     def wait(self) -> int | None: ...
 
-_Arrays: TypeAlias = Sequence[object]
+# A list of arrays, or one array to cut into a part for each rank.
+_Arrays: TypeAlias = object
 
 class Group:
     def rank(self) -> int: ...

@@ -10,6 +10,7 @@ use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyList, PyTuple};
 use pyo3::{ffi, intern};
 use shoal_collective::{DType, Element, Op};
 
@@ -35,6 +36,23 @@ impl Array {
 
     pub fn writable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         Self::of(object, true)
+    }
+
+    /// The arrays of a list, or else one array cut into `ranks` equal parts.
+    pub fn parts(object: &Bound<'_, PyAny>, ranks: usize, writable: bool) -> PyResult<Vec<Self>> {
+        if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+            return object.try_iter()?.map(|part| Self::of(&part?, writable)).collect();
+        }
+        let whole = Self::of(object, writable)?;
+        let count = whole.bytes() / (whole.dtype.bytes() << usize::from(whole.is_complex));
+        if count % ranks != 0 {
+            let text = format!("{count} elements do not divide among {ranks} ranks");
+            return Err(PyValueError::new_err(text));
+        }
+        let at = |rank: usize| whole.addresses.start + whole.bytes() / ranks * rank;
+        Ok((0..ranks)
+            .map(|rank| Self { addresses: at(rank)..at(rank + 1), ..whole.clone() })
+            .collect())
     }
 
     fn of(object: &Bound<'_, PyAny>, writable: bool) -> PyResult<Self> {
@@ -63,6 +81,12 @@ impl Array {
 
     fn of_buffer(object: &Bound<'_, PyAny>, writable: bool) -> PyResult<Self> {
         let buffer = PyUntypedBuffer::get(object).or_else(|error| {
+            // Indexing a scalar makes a copy, and a result written to that would be lost.
+            if writable && object.is_instance(&object.py().import("numpy")?.getattr("generic")?)? {
+                return Err(PyTypeError::new_err(
+                    "a NumPy scalar cannot change; pass numpy.array(it)",
+                ));
+            }
             // An array of no dimensions has no shape to give, and PyO3 insists on one.
             object
                 .call_method1("__getitem__", (None::<()>,))
@@ -129,7 +153,10 @@ impl Array {
         if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             return Err(PyValueError::new_err("the tensor is not in host memory"));
         }
-        if !holds(intern!(py, "is_contiguous"))? {
+        if !holds(intern!(py, "is_contiguous")).unwrap_or(false) {
+            if tensor.getattr("layout")?.to_string() != "torch.strided" {
+                return Err(PyValueError::new_err("the tensor is sparse; pass a dense one"));
+            }
             return Err(PyValueError::new_err(STRIDED));
         }
         if holds(intern!(py, "is_neg"))? || (is_complex && holds(intern!(py, "is_conj"))?) {
@@ -179,7 +206,7 @@ impl Array {
         }
     }
 
-    fn copied(&self) -> Self {
+    pub fn copied(&self) -> Self {
         let mut words = vec![0u64; self.bytes().div_ceil(8)];
         let start = words.as_mut_ptr().expose_provenance();
         let copy =
@@ -197,9 +224,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub fn new(inputs: &[Bound<'_, PyAny>], outputs: &[Bound<'_, PyAny>]) -> PyResult<Self> {
-        let inputs: Vec<_> = inputs.iter().map(Array::readable).collect::<PyResult<_>>()?;
-        let outputs: Vec<_> = outputs.iter().map(Array::writable).collect::<PyResult<_>>()?;
+    pub fn new(inputs: Vec<Array>, outputs: Vec<Array>) -> PyResult<Self> {
         let mut dtypes = inputs.iter().chain(&outputs).map(|array| array.dtype);
         let dtype = dtypes.next().unwrap_or(DType::U8);
         if let Some(other) = dtypes.find(|&other| other != dtype) {

@@ -22,7 +22,23 @@ impl From<rust::Group> for Group {
     }
 }
 
+fn input(array: &Any<'_>) -> PyResult<Vec<Array>> {
+    Ok(vec![Array::readable(array)?])
+}
+
+fn output(array: &Any<'_>) -> PyResult<Vec<Array>> {
+    Ok(vec![Array::writable(array)?])
+}
+
 impl Group {
+    fn inputs(&self, parts: &Any<'_>) -> PyResult<Vec<Array>> {
+        Array::parts(parts, self.size()?, false)
+    }
+
+    fn outputs(&self, parts: &Any<'_>) -> PyResult<Vec<Array>> {
+        Array::parts(parts, self.size()?, true)
+    }
+
     #[inline]
     fn run(
         &self,
@@ -104,12 +120,16 @@ impl Group {
     }
 
     fn broadcast(&self, py: Python<'_>, array: &Any<'_>, root: usize, start: bool) -> Started {
-        let array = Array::writable(array)?;
+        let array = match Array::writable(array) {
+            Err(_) if root == self.rank()? => Array::readable(array)?.copied(),
+            array => array?,
+        };
         self.run(py, start, move |group| with_dtype!(array.dtype, T => group.broadcast(&mut array.typed::<T>(), root)))
     }
 
     fn allgather(&self, py: Python<'_>, own: Any<'_>, all: Any<'_>, start: bool) -> Started {
-        let Arguments { mut inputs, mut outputs, dtype } = Arguments::new(&[own], &[all])?;
+        let Arguments { mut inputs, mut outputs, dtype } =
+            Arguments::new(input(&own)?, output(&all)?)?;
         let (own, all, size) = (inputs.remove(0), outputs.remove(0), self.size()?);
         if own.bytes() * size != all.bytes() {
             return Err(PyValueError::new_err(format!(
@@ -122,65 +142,72 @@ impl Group {
         })
     }
 
-    fn allgather_into(
-        &self,
-        py: Python<'_>,
-        own: Any<'_>,
-        parts: Vec<Any<'_>>,
-        start: bool,
-    ) -> Started {
-        with_slices!(self, py, start, Arguments::new(&[own], &parts)?, |group, own, parts| group
-            .allgather_into(own[0], parts))
+    fn allgather_into(&self, py: Python<'_>, own: Any<'_>, parts: Any<'_>, start: bool) -> Started {
+        with_slices!(
+            self,
+            py,
+            start,
+            Arguments::new(input(&own)?, self.outputs(&parts)?)?,
+            |group, own, parts| group.allgather_into(own[0], parts)
+        )
     }
 
     fn gather(
         &self,
         py: Python<'_>,
         own: Any<'_>,
-        parts: Vec<Any<'_>>,
+        parts: Any<'_>,
         root: usize,
         start: bool,
     ) -> Started {
-        with_slices!(self, py, start, Arguments::new(&[own], &parts)?, |group, own, parts| group
-            .gather(own[0], parts, root))
+        with_slices!(
+            self,
+            py,
+            start,
+            Arguments::new(input(&own)?, self.outputs(&parts)?)?,
+            |group, own, parts| group.gather(own[0], parts, root)
+        )
     }
 
     fn scatter(
         &self,
         py: Python<'_>,
-        parts: Vec<Any<'_>>,
+        parts: Any<'_>,
         own: Any<'_>,
         root: usize,
         start: bool,
     ) -> Started {
-        with_slices!(self, py, start, Arguments::new(&parts, &[own])?, |group, parts, own| group
-            .scatter(parts, own[0], root))
+        with_slices!(
+            self,
+            py,
+            start,
+            Arguments::new(self.inputs(&parts)?, output(&own)?)?,
+            |group, parts, own| group.scatter(parts, own[0], root)
+        )
     }
 
     fn reduce_scatter(
         &self,
         py: Python<'_>,
-        parts: Vec<Any<'_>>,
+        parts: Any<'_>,
         own: Any<'_>,
         op: &str,
         start: bool,
     ) -> Started {
-        let arguments = Arguments::new(&parts, &[own])?;
+        let arguments = Arguments::new(self.inputs(&parts)?, output(&own)?)?;
         let op = arguments.outputs[0].op(op)?;
         with_slices!(self, py, start, arguments, |group, parts, own| group
             .reduce_scatter(parts, own[0], op))
     }
 
-    fn all_to_all(
-        &self,
-        py: Python<'_>,
-        send: Vec<Any<'_>>,
-        receive: Vec<Any<'_>>,
-        start: bool,
-    ) -> Started {
-        with_slices!(self, py, start, Arguments::new(&send, &receive)?, |group, send, receive| {
-            group.all_to_all(send, receive)
-        })
+    fn all_to_all(&self, py: Python<'_>, send: Any<'_>, receive: Any<'_>, start: bool) -> Started {
+        with_slices!(
+            self,
+            py,
+            start,
+            Arguments::new(self.inputs(&send)?, self.outputs(&receive)?)?,
+            |group, send, receive| { group.all_to_all(send, receive) }
+        )
     }
 
     fn barrier(&self, py: Python<'_>, start: bool) -> Started {

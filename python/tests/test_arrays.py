@@ -53,6 +53,8 @@ def read_only():
         (np.ones(2, ">f4"), "sum", TypeError, ">f4"),
         (np.array([object()]), "sum", TypeError, "object"),
         (np.array(["a"]), "sum", TypeError, "U1"),
+        (np.ones(3).mean(), "sum", TypeError, "scalar cannot change"),
+        (torch.ones(2).to_sparse(), "sum", ValueError, "sparse"),
         ([1.0], "sum", TypeError, "not list"),
         (np.ones(2, np.int32), "mean", ValueError, "int32 cannot be reduced with mean"),
         (np.ones(2, np.complex64), "product", ValueError, "complex"),
@@ -68,6 +70,7 @@ def test_what_cannot_be_read_exactly_is_refused(world, array, op, error, words):
 def test_a_read_only_array_may_be_sent_and_outputs_may_not_overlap(world):
     assert world.allgather(read_only()).tolist() == [[1] * 4]
     assert world.allgather(np.array(2.5)).tolist() == [2.5]
+    world.broadcast(read_only(), root=0)
     both = np.ones(4)
     with pytest.raises(ValueError, match="share memory"):
         world.all_to_all([np.ones(3)], [both[:3], both[1:]])

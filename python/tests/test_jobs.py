@@ -76,6 +76,19 @@ def test_a_mismatch_raises_on_every_rank(job, layout):
     assert output.count("] named") == 3, output
 
 
+def unanswered(tag):
+    world = shoal.init()
+    if world.rank == 1:
+        return world.send(np.ones(2), 0, tag=1)
+    world.recv(np.ones(2), 1, tag=tag)
+
+
+def test_a_receive_from_a_rank_that_has_finished_fails_unless_its_message_came(job):
+    job.passes("-n 2", unanswered, 1)
+    output, _ = job.run("-n 2 --max-restarts=0", unanswered, 2)
+    assert "with rank 1, but rank 1 called finish()" in output, output
+
+
 def interrupted():
     world = shoal.init()
     if world.rank == 1:

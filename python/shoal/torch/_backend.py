@@ -66,12 +66,8 @@ def _movable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if is_tiny else tensor
 
 
-def _split(tensor: torch.Tensor, sizes: Sequence[int], ranks: int) -> Tensors:
-    if sizes:
-        return tensor.split_with_sizes(list(sizes))
-    if tensor.numel() % ranks:
-        raise ValueError(f"{tensor.numel()} elements do not divide among {ranks} ranks")
-    return tensor.view(ranks, tensor.numel() // ranks).unbind()
+def _split(tensor: torch.Tensor, sizes: Sequence[int]) -> Tensors | torch.Tensor:
+    return tensor.split_with_sizes(list(sizes)) if sizes else tensor
 
 
 class ShoalBackend(Backend):
@@ -183,8 +179,7 @@ class ShoalBackend(Backend):
         is_root = options.rootRank == self._group.rank()
 
         def call(own: Tensors, out: Tensors, start: bool) -> _native.Pending | None:
-            parts = _split(out[0], [], self._size) if is_root else []
-            return self._group.gather(own[0], parts, options.rootRank, start)
+            return self._group.gather(own[0], out[0] if is_root else [], options.rootRank, start)
 
         return self._move(options, [own], [output] if is_root else [], call)
 
@@ -202,10 +197,14 @@ class ShoalBackend(Backend):
 
         return self._run(options, inputs[0], outputs, call)
 
+    @traced("reduce_scatter", inputs=1)
     def reduce_scatter_single(
         self, output: torch.Tensor, whole: torch.Tensor, options: Any
     ) -> Work:
-        return self.reduce_scatter([output], [_split(_plain(whole), [], self._size)], options)
+        def call(whole: Tensors, out: Tensors, start: bool) -> _native.Pending | None:
+            return self._group.reduce_scatter(whole[0], out[0], _op(options), start)
+
+        return self._run(options, [whole], [output], call)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, options: Any
@@ -226,9 +225,12 @@ class ShoalBackend(Backend):
         input_sizes: Sequence[int],
         options: Any,
     ) -> Work:
+        if not whole.is_contiguous():
+            raise ValueError("Tensors must be contiguous")  # PyTorch's tests expect these words.
+
         def call(whole: Tensors, out: Tensors, start: bool) -> _native.Pending | None:
-            send = _split(whole[0], input_sizes, self._size)
-            return self._group.all_to_all(send, _split(out[0], output_sizes, self._size), start)
+            send = _split(whole[0], input_sizes)
+            return self._group.all_to_all(send, _split(out[0], output_sizes), start)
 
         return self._move(options, [whole], [output], call)
 

@@ -77,6 +77,12 @@ impl Engine {
             .map_err(|error| error.counting_from(first))
     }
 
+    /// Shows the other ranks that this one will make no more calls. Its last one stays good.
+    pub fn hang_up(&mut self) {
+        self.circle.close();
+        self.mesh.hang_up();
+    }
+
     #[inline]
     pub fn begin(&mut self, call: Call) {
         self.call = call.0;
@@ -105,7 +111,7 @@ impl Engine {
     /// A barrier that also sums a number from each rank.
     #[inline]
     pub fn total(&mut self, mut own: u64) -> Result<u64, Error> {
-        let sum = Reducer::new::<u64>(Op::Sum).expect("integers have reducers");
+        let sum = Reducer::of_counts(Op::Sum);
         self.allreduce(bytemuck::bytes_of_mut(&mut own), sum).map(|()| own)
     }
 
@@ -189,6 +195,30 @@ impl Engine {
             })?;
         }
         Ok(())
+    }
+
+    /// Between two ranks, a reduction needs to move bytes only one way.
+    pub fn reduce_pair(
+        &mut self,
+        data: &mut [u8],
+        reducer: Reducer,
+        root: usize,
+    ) -> Result<(), Error> {
+        data.chunks_mut(WINDOW_BYTES / 4).try_for_each(|window| {
+            if self.rank != root {
+                let mut send = [&[][..]; 2];
+                send[root] = window;
+                return self.trade(&send, &mut [&mut [], &mut []]);
+            }
+            self.with_scratch(window.len(), |engine, theirs| {
+                let mut receive = [&mut [][..], &mut []];
+                receive[1 - root] = theirs;
+                engine.trade(&[&[], &[]], &mut receive)?;
+                reducer.fold(window, theirs);
+                reducer.finish(window, 2);
+                Ok(())
+            })
+        })
     }
 
     /// An allreduce in which one rank sees all the operands of each element at once.

@@ -119,7 +119,10 @@ impl World {
         }
         self.group.drain().and_then(|()| self.group.check())?;
         self.between_steps = true;
-        self.group.call(Call::bare(Kind::Finish), |engine| engine.total(0))?;
+        self.group.call(Call::bare(Kind::Finish), |engine| {
+            engine.post.finish();
+            engine.total(0)
+        })?;
         self.group.close(Error::Invalid("the job has finished".into()));
         self.has_finished = true;
         self.member.finish().map_err(waiting_failed)

@@ -1,7 +1,6 @@
 use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use crate::Op;
@@ -136,14 +135,14 @@ macro_rules! float {
 }
 
 macro_rules! half {
-    ($type:ty) => {
+    ($type:ident) => {
         impl sealed::Widen for $type {
             type Wide = f32;
             fn widen(from: &[Self], into: &mut [f32]) {
-                from.convert_to_f32_slice(into);
+                crate::halves::$type::widen(from, into);
             }
             fn narrow(from: &[f32], into: &mut [Self]) {
-                into.convert_from_f32_slice(from);
+                crate::halves::$type::narrow(from, into);
             }
         }
     };

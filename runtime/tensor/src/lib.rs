@@ -2,6 +2,7 @@
 
 mod copy;
 mod dtype;
+mod halves;
 mod reduce;
 
 pub use copy::{claim, refill};

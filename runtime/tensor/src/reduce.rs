@@ -10,6 +10,9 @@ use multiversion::multiversion;
 use crate::Element;
 use crate::dtype::sealed::Arithmetic;
 
+/// Elements that are widened at a time.
+const BLOCK: usize = 1024;
+
 /// How two elements combine. Integers wrap, and NaN propagates.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Op {
@@ -55,10 +58,36 @@ pub struct Reducer {
 }
 
 impl Reducer {
-    /// Nothing for the half types, whose partial results would be rounded. They need [`reduce`].
+    /// For a result of `operands` elements. Nothing if partial results of a half type would be
+    /// rounded on the way, which [`reduce`] avoids.
     #[inline]
-    pub fn new<T: Element>(op: Op) -> Option<Self> {
-        (size_of::<T>() == size_of::<T::Wide>()).then(|| Self::of::<T::Wide>(op))
+    pub fn new<T: Element>(op: Op, operands: usize) -> Option<Self> {
+        if size_of::<T>() == size_of::<T::Wide>() {
+            return Some(Self::of::<T::Wide>(op));
+        }
+        fn with<T: Element, const OP: usize>() -> Option<Reducer> {
+            let merge = |one: &mut [u8], other: &mut [u8]| {
+                for (one, other) in one.chunks_mut(4 * BLOCK).zip(other.chunks_mut(4 * BLOCK)) {
+                    fold_halves::<T, OP>(one, other);
+                    other.copy_from_slice(one);
+                }
+            };
+            Some(Reducer { fold: fold_halves::<T, OP>, merge, divide: None })
+        }
+        match (op, operands) {
+            (Op::Min, _) => with::<T, { Op::Min as usize }>(),
+            (Op::Max, _) => with::<T, { Op::Max as usize }>(),
+            (Op::Sum, ..=2) => with::<T, { Op::Sum as usize }>(),
+            (Op::Product, ..=2) => with::<T, { Op::Product as usize }>(),
+            (Op::Mean, ..=2) => with::<T, { Op::Mean as usize }>(),
+            _ => None,
+        }
+    }
+
+    /// An operation on 64-bit counts.
+    #[inline]
+    pub fn of_counts(op: Op) -> Self {
+        Self::of::<u64>(op)
     }
 
     #[inline]
@@ -103,7 +132,6 @@ impl Reducer {
 
 /// Reduces `operands`, in order, into `into`. Half types are rounded once, at the end.
 pub fn reduce<T: Element>(into: &mut [T], operands: &[&[T]], op: Op) {
-    const BLOCK: usize = 1024;
     let [first, rest @ ..] = operands else { return };
     let (reducer, mut blocks) = (Reducer::of::<T::Wide>(op), None);
     for (into, start) in into.chunks_mut(BLOCK).zip((0..).step_by(BLOCK)) {
@@ -124,6 +152,26 @@ pub fn reduce<T: Element>(into: &mut [T], operands: &[&[T]], op: Op) {
         }
         reducer.finish(cast_slice_mut(total), operands.len());
         T::narrow(total, into);
+    }
+}
+
+/// Gives the whole result for two operands, a mean included.
+fn fold_halves<T: Element, const OP: usize>(into: &mut [u8], from: &[u8]) {
+    // Smaller blocks than usual, because even the shortest call has to clear them.
+    const SHORT: usize = BLOCK / 4;
+    let (reducer, bytes) = (Reducer::of::<T::Wide>(Op::ALL[OP]), SHORT * size_of::<T>());
+    let (mut aligned, [mut a, mut b]) = ([T::zeroed(); SHORT], [[T::Wide::zeroed(); SHORT]; 2]);
+    for (into, from) in into.chunks_mut(bytes).zip(from.chunks(bytes)) {
+        let len = into.len() / size_of::<T>();
+        let (aligned, a, b) = (&mut aligned[..len], &mut a[..len], &mut b[..len]);
+        for (operand, wide) in [(&*into, &mut *a), (from, &mut *b)] {
+            cast_slice_mut(aligned).copy_from_slice(operand);
+            T::widen(aligned, wide);
+        }
+        reducer.fold(cast_slice_mut(a), cast_slice(b));
+        reducer.finish(cast_slice_mut(a), 2);
+        T::narrow(a, aligned);
+        into.copy_from_slice(cast_slice(aligned));
     }
 }
 
@@ -164,7 +212,7 @@ mod tests {
 
     fn fold<T: Element>(op: Op, into: &[T], from: &[T]) -> Vec<T> {
         let mut into = into.to_vec();
-        Reducer::new::<T>(op).unwrap().fold(cast_slice_mut(&mut into), cast_slice(from));
+        Reducer::new::<T>(op, 2).unwrap().fold(cast_slice_mut(&mut into), cast_slice(from));
         into
     }
 

@@ -65,12 +65,14 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
                 "bytes", "ranks", "median µs", "p90 µs", "GB/s"
             );
         }
-        for &bytes in &arguments.sizes {
+        let is_barrier = arguments.collective == Collective::Barrier;
+        for &bytes in if is_barrier { &[4][..] } else { &arguments.sizes } {
             let row @ Row { ranks, median_us, p90_us, .. } = measure(world, arguments, bytes)?;
             if world.rank() == 0 && arguments.json {
                 println!("{}", serde_json::to_string(&row).expect("a row is plain data"));
             } else if world.rank() == 0 {
-                let rate = bytes as f64 / median_us / 1e3;
+                let rate = row.bytes as f64 / median_us / 1e3;
+                let bytes = row.bytes;
                 println!("{bytes:>12} {ranks:>6} {median_us:>12.2} {p90_us:>12.2} {rate:>8.2}");
             }
         }
@@ -195,7 +197,7 @@ fn measure(world: &World, arguments: &Arguments, bytes: usize) -> Result<Row, Er
     let samples = times.len();
     Ok(Row {
         op,
-        bytes,
+        bytes: if op == Collective::Barrier { 0 } else { bytes },
         ranks,
         median_us: times[samples / 2],
         p90_us: times[samples * 9 / 10],

@@ -180,7 +180,7 @@ pub fn trade(
     receive: &mut [&mut [u8]],
 ) -> Result<(), Error> {
     let mut longest = [circle.others().map(|peer| send[peer].len() as u64).max().unwrap_or(0)];
-    let most = Reducer::new::<u64>(Op::Max).expect("integers have reducers");
+    let most = Reducer::of_counts(Op::Max);
     everyone_reduces(circle, call, bytemuck::cast_slice_mut(&mut longest), most)?;
     circle.confirm()?;
     let me = circle.me();

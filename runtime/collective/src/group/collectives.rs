@@ -65,6 +65,9 @@ impl Group {
         self.call(call, |engine| {
             engine.total(0)?;
             let is_root = engine.rank == root;
+            if let (2, Some(reducer)) = (engine.size(), Reducer::new::<T>(op, 2)) {
+                return engine.reduce_pair(cast_slice_mut(data), reducer, root);
+            }
             data.chunks_mut(engine.window::<T>() * engine.size()).try_for_each(|window| {
                 if is_root {
                     return allreduce(engine, window, op);
@@ -272,7 +275,7 @@ impl Group {
 
 #[inline]
 fn allreduce<T: Element>(engine: &mut Engine, data: &mut [T], op: Op) -> Result<(), Fault> {
-    match Reducer::new::<T>(op) {
+    match Reducer::new::<T>(op, engine.size()) {
         Some(reducer) => engine.allreduce(cast_slice_mut(data), reducer),
         None => engine
             .allreduce_by_parts(data, |into, operands| shoal_tensor::reduce(into, operands, op)),

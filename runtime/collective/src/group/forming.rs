@@ -62,10 +62,11 @@ impl Group {
     }
 
     /// Lets the calls that were started end, and refuses later ones. Calling it again does nothing.
-    /// The port and the memory go with the last handle.
+    /// Ranks that wait for this one fail. The port and the memory go with the last handle.
     pub fn destroy(&self) {
         let _ = self.drain();
         self.abort();
+        self.shared.engine.lock().hang_up();
     }
 
     /// Like [`Self::destroy`], but makes the calls that are under way fail.

@@ -12,7 +12,7 @@ use super::pending::{Awaited, Pending, Promise};
 use crate::{Error, call};
 
 impl Group {
-    /// Returns once `data` may change. Above 64 KiB, that takes a matching receive.
+    /// Returns once `data` may change. Above 256 KiB, that takes a matching receive.
     pub fn send<T: Element>(&self, data: &[T], to: usize, tag: u64) -> Result<(), Error> {
         // SAFETY: `wait` returns only once the post has let go of the slice.
         let data = unsafe { &*std::ptr::from_ref(data) };

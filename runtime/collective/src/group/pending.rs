@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use shoal_transport::Error as Fault;
-use shoal_transport::waiting::{self, NAP};
+use shoal_transport::tcp::Silence;
+use shoal_transport::waiting::{self, NAP, Patience};
 
 use super::Group;
 use crate::Error;
+use crate::call::{Call, Kind};
 
 pub(super) type Job = Box<dyn FnOnce() + Send>;
 
@@ -82,6 +84,8 @@ impl<T> Pending<T> {
     /// Waits until the call is over, or for `limit`. True if it is over.
     pub fn settle(&self, limit: Option<Duration>) -> bool {
         let (start, mut probed) = (Instant::now(), Duration::ZERO);
+        let mut patience = Patience::new(0);
+        while limit.is_none() && !self.slot.state.lock().is_over && patience.pause() {}
         let mut state = self.slot.state.lock();
         while !state.is_over {
             let left = limit.map_or(NAP, |limit| limit.saturating_sub(start.elapsed()));
@@ -91,7 +95,12 @@ impl<T> Pending<T> {
             if self.slot.changed.wait_for(&mut state, left.min(NAP)).timed_out() {
                 parking_lot::MutexGuard::unlocked(&mut state, || {
                     // Failing the group makes the call let go, which ends this loop.
-                    if let Err(fault) = self.watch(start.elapsed(), &mut probed) {
+                    let fault = self.watch(start.elapsed(), &mut probed).err();
+                    // The message may have come while its sender was being asked about.
+                    let is_void = |fault: &Fault| {
+                        !matches!(fault, Fault::Cancelled) && self.slot.state.lock().is_over
+                    };
+                    if let Some(fault) = fault.filter(|fault| !is_void(fault)) {
                         self.group.fail(fault, &self.awaited);
                     }
                 });
@@ -115,8 +124,17 @@ impl<T> Pending<T> {
             return Ok(());
         }
         *probed = waited;
-        match peer.filter(|&peer| self.group.post().is_gone(peer)) {
-            Some(peer) => Err(Fault::Link { peer, source: std::io::Error::other("it has left") }),
+        let (rank, post) = (self.group.rank(), self.group.post());
+        let senders = peer.map_or(0..self.group.size(), |peer| peer..peer + 1);
+        let silences =
+            senders.filter(|&peer| peer != rank).map(|peer| Some((peer, post.silence(peer)?)));
+        match silences.collect::<Option<Vec<_>>>().and_then(|mut all| all.pop()) {
+            Some((peer, Silence::Gone)) => {
+                Err(Fault::Link { peer, source: std::io::Error::other("it has left") })
+            }
+            Some((peer, Silence::Finished)) => {
+                Err(Fault::Mismatch { peer, theirs: Call::bare(Kind::Finish).0 })
+            }
             None => Ok(()),
         }
     }
@@ -126,8 +144,8 @@ impl std::fmt::Display for Awaited {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Collective => f.write_str("a non-blocking call"),
-            Self::Message(Some(peer)) => write!(f, "a message to or from rank {peer}"),
-            Self::Message(None) => f.write_str("a message from any rank"),
+            Self::Message(Some(peer)) => write!(f, "send or recv with rank {peer}"),
+            Self::Message(None) => f.write_str("recv from any rank"),
         }
     }
 }

@@ -25,6 +25,19 @@ fn a_named_group_has_its_ranks_in_the_order_given() {
 }
 
 #[test]
+fn destroying_a_group_fails_the_ranks_that_wait_in_it() {
+    for hosts in [[0, 0], [0, 1]] {
+        let results = Job::new(&hosts, true).all(|world| {
+            let pair = world.create_group("pair", &[0, 1])?.unwrap();
+            let waited = if world.rank() == 0 { pair.barrier() } else { Ok(()) };
+            pair.destroy();
+            world.barrier().map(|()| waited)
+        });
+        assert!(results[0].clone().unwrap_err().to_string().contains("lost rank 1"));
+    }
+}
+
+#[test]
 fn ranks_that_ask_for_different_groups_all_get_an_error() {
     let mut job = Job::new(&[0, 1], false);
     let results = job.each(|world| world.create_group("own", &[world.rank()]).map(drop));

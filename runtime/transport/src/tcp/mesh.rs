@@ -127,6 +127,10 @@ impl Mesh {
         post
     }
 
+    pub fn hang_up(&mut self) {
+        self.peers.iter_mut().for_each(|peer| peer.link = None);
+    }
+
     /// Names the call that the next exchanges belong to.
     #[inline]
     pub fn begin(&mut self, signature: Signature) {

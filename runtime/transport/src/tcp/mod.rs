@@ -10,7 +10,8 @@ mod loan;
 mod mesh;
 mod pipe;
 mod post;
+mod writer;
 
 pub use connect::Settings;
 pub use mesh::{Buffers, Exchange, Fold, Mesh};
-pub use post::{Inbound, Label, Outbound, Post};
+pub use post::{Inbound, Label, Outbound, Post, Silence};

@@ -120,6 +120,7 @@ impl Pipe {
     /// Blocks until the kernel has both parts.
     pub fn write_all(&mut self, first: &[u8], second: &[u8]) -> io::Result<()> {
         let mut parts = &mut [IoSlice::new(first), IoSlice::new(second)][..];
+        IoSlice::advance_slices(&mut parts, 0); // Drops empty parts at the front.
         while !parts.is_empty() {
             match self.write(parts)? {
                 0 => self.block(PollFlags::OUT, None)?,

@@ -9,8 +9,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -18,10 +18,11 @@ use shoal_core::{Epoch, WorkerId};
 
 use super::connect::{Endpoint, Purpose, spawn};
 use super::pipe::Pipe;
+use super::writer::{Letter, Writer};
 use crate::Notice;
 
 /// Up to this size a message is sent at once, and kept until it is asked for.
-const EAGER_BYTES: usize = 64 << 10;
+pub(super) const EAGER_BYTES: usize = 256 << 10;
 /// How long a rank's background thread has to answer a question.
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 const QUESTIONS_AT_ONCE: usize = 64;
@@ -45,6 +46,13 @@ pub struct Label {
     pub len: u64,
 }
 
+#[derive(PartialEq)]
+pub enum Silence {
+    Finished,
+    /// Its port is closed.
+    Gone,
+}
+
 // A header is five words: one of these, an id, and a label.
 const EAGER: u64 = 0;
 const OFFER: u64 = 1;
@@ -53,7 +61,8 @@ const BULK: u64 = 3;
 /// Asks how many calls the rank has begun. Its payload, if any, is a notice.
 const QUESTION: u64 = 4;
 
-type Job = (u64, u64, Label, Option<Box<dyn Outbound>>);
+/// Set in an answer once the rank will send no more, and has let go of what it sent.
+const SILENT: u64 = 1 << 63;
 
 /// One epoch's post office.
 pub struct Post {
@@ -70,7 +79,10 @@ pub struct Post {
 
 #[derive(Default)]
 struct State {
-    writers: HashMap<usize, mpsc::Sender<Job>>,
+    writers: HashMap<usize, Writer>,
+    /// Writing threads that have yet to end.
+    writing: usize,
+    has_finished: bool,
     /// By rank, how many of its connections are being read.
     readers: HashMap<usize, usize>,
     sockets: Vec<TcpStream>,
@@ -123,11 +135,11 @@ impl Post {
     pub fn send(self: &Arc<Self>, to: usize, label: Label, message: Box<dyn Outbound>) {
         let Some(state) = &mut *self.state.lock() else { return };
         if label.len as usize <= EAGER_BYTES {
-            return self.queue(state, to, (EAGER, 0, label, Some(message)));
+            return self.queue(state, to, Letter::new(header(EAGER, 0, label), Some(message)));
         }
         state.next_id += 1;
         state.offered.insert(state.next_id, message);
-        self.queue(state, to, (OFFER, state.next_id, label, None));
+        self.queue(state, to, Letter::new(header(OFFER, state.next_id, label), None));
     }
 
     pub fn receive(self: &Arc<Self>, from: Option<usize>, label: Label, into: Box<dyn Inbound>) {
@@ -150,21 +162,34 @@ impl Post {
             .for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
     }
 
-    /// True if nothing more can come from `rank`, because its port is closed.
-    pub fn is_gone(&self, rank: usize) -> bool {
+    /// Says that this rank will send no more. What it has sent is still delivered.
+    pub fn finish(&self) {
+        if let Some(state) = &mut *self.state.lock() {
+            state.has_finished = true;
+            state.writers.clear();
+        }
+    }
+
+    /// Why nothing more can come from `rank`, if that is so.
+    pub fn silence(&self, rank: usize) -> Option<Silence> {
         let is_read =
             || self.state.lock().as_ref().is_some_and(|state| state.readers.get(&rank) > Some(&0));
-        !is_read()
-            && self
-                .ask(rank, None)
-                .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-            && !is_read()
+        let silence = match (!is_read()).then(|| self.ask(rank, None))? {
+            Ok(answer) if answer & SILENT != 0 => Silence::Finished,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Silence::Gone,
+            _ => return None,
+        };
+        (!is_read()).then_some(silence)
     }
 
     /// The ranks that have not begun the call that this one is in, or do not answer.
     pub fn absent(&self) -> Vec<usize> {
         let (answers, own) = (self.ask_all(None), self.calls.load(Relaxed));
-        answers.into_iter().filter(|&(_, calls)| calls < Some(own)).map(|(rank, _)| rank).collect()
+        answers
+            .into_iter()
+            .filter(|&(_, calls)| calls.map(|calls| calls & !SILENT) < Some(own))
+            .map(|(rank, _)| rank)
+            .collect()
     }
 
     /// Raises every other rank's alarm, and returns once that is done or cannot be.
@@ -202,9 +227,16 @@ impl Post {
             kind: notice.is_some_and(|notice| notice.is_mismatch).into(),
             len: text.len() as u64,
         };
-        write(&mut pipe, QUESTION, 0, label, text.as_bytes())?;
+        pipe.write_all(&header(QUESTION, 0, label), text.as_bytes())?;
         let mut answer = [0; 8];
         pipe.read_all(&mut answer, Some(ANSWER_WITHIN)).map(|()| u64::from_le_bytes(answer))
+    }
+
+    fn answer(&self) -> u64 {
+        let is_silent =
+            |state: &State| state.has_finished && state.writing == 0 && state.offered.is_empty();
+        let silent = if self.state.lock().as_ref().is_some_and(is_silent) { SILENT } else { 0 };
+        self.calls.load(Relaxed) | silent
     }
 
     fn connect(&self, rank: usize, timeout: Duration) -> io::Result<Pipe> {
@@ -212,34 +244,23 @@ impl Post {
         self.endpoint.call(id, address, self.epoch, Purpose::Post { is_local }, timeout)
     }
 
-    fn queue(self: &Arc<Self>, state: &mut State, to: usize, job: Job) {
+    fn queue(self: &Arc<Self>, state: &mut State, to: usize, letter: Letter) {
         let writer = state.writers.entry(to).or_insert_with(|| {
-            let ((writer, jobs), post) = (mpsc::channel(), self.clone());
+            let ((writer, backlog), post) = (Writer::new(), self.clone());
+            state.writing += 1;
             let started = spawn(move || {
-                post.write_all(to, &jobs).unwrap_or_else(|error| post.lose(to, &error))
+                let pipe = post.connect(to, post.endpoint.settings.timeout);
+                let pipe = pipe.and_then(|pipe| post.track(&pipe).map(|()| pipe));
+                backlog.write_all(pipe, |error| post.lose(to, error));
+                post.state.lock().iter_mut().for_each(|state| state.writing -= 1);
             });
             started.unwrap_or_else(|error| self.raise(to, &error));
             writer
         });
-        let _ = writer.send(job);
-    }
-
-    fn write_all(&self, to: usize, jobs: &mpsc::Receiver<Job>) -> io::Result<()> {
-        let mut pipe = self.connect(to, self.endpoint.settings.timeout)?;
-        self.track(&pipe)?;
-        for (kind, id, label, message) in jobs {
-            let written = write(
-                &mut pipe,
-                kind,
-                id,
-                label,
-                message.as_ref().map_or(&[], |message| message.bytes()),
-            );
-            // The alarm comes before the message is dropped, so that its sender learns why.
-            written.inspect_err(|error| self.lose(to, error))?;
-            message.into_iter().for_each(Outbound::sent);
+        writer.write(letter);
+        if state.has_finished {
+            state.writers.clear();
         }
-        Ok(())
     }
 
     /// Reads one connection until it closes. Between messages, that is only a rank that has finished.
@@ -303,7 +324,7 @@ impl Post {
                 });
             }
             // An asker that has given up is no loss to this rank.
-            let _ = pipe.write_all(&self.calls.load(Relaxed).to_le_bytes(), &[]);
+            let _ = pipe.write_all(&self.answer().to_le_bytes(), &[]);
             return Ok(());
         }
         let mut guard = self.state.lock();
@@ -324,7 +345,7 @@ impl Post {
             }
             ACCEPT => {
                 let message = state.offered.remove(&id).ok_or_else(senseless)?;
-                self.queue(state, from, (BULK, id, label, Some(message)));
+                self.queue(state, from, Letter::new(header(BULK, id, label), Some(message)));
             }
             BULK => {
                 let mut into = state.accepted.remove(&(from, id)).ok_or_else(senseless)?;
@@ -358,7 +379,7 @@ impl Post {
             }
             Err(id) => {
                 state.accepted.insert((from, id), receive.into);
-                self.queue(state, from, (ACCEPT, id, label, None));
+                self.queue(state, from, Letter::new(header(ACCEPT, id, label), None));
             }
         }
     }
@@ -383,11 +404,8 @@ impl Post {
     }
 }
 
-fn write(pipe: &mut Pipe, kind: u64, id: u64, label: Label, payload: &[u8]) -> io::Result<()> {
-    pipe.write_all(
-        bytemuck::bytes_of(&[kind, id, label.tag, label.kind, label.len].map(u64::to_le)),
-        payload,
-    )
+fn header(kind: u64, id: u64, label: Label) -> [u8; 40] {
+    bytemuck::cast([kind, id, label.tag, label.kind, label.len].map(u64::to_le))
 }
 
 /// Removes the first item under `tag` that `fits`.

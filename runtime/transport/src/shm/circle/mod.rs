@@ -115,6 +115,11 @@ impl Circle {
         self.publish(self.epoch.0 | ABANDONED);
     }
 
+    /// Leaves between calls.
+    pub fn close(&self) {
+        self.memory.region.mailbox().epoch.fetch_or(CLOSED, Ordering::SeqCst);
+    }
+
     fn publish(&self, word: u64) {
         self.memory.region.mailbox().epoch.store(word, Ordering::Release);
         fence(Ordering::SeqCst);
@@ -294,7 +299,7 @@ impl Drop for Circle {
     fn drop(&mut self) {
         // A peer may still be reading the last call's cells.
         self.cells.take().into_iter().for_each(SharedBuffer::leave_to_peers);
-        self.memory.region.mailbox().epoch.fetch_or(CLOSED, Ordering::SeqCst);
+        self.close();
     }
 }
 
