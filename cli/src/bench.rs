@@ -47,6 +47,7 @@ pub fn run(arguments: &Arguments, words: &[OsString], program: &Path) -> anyhow:
         program: program.into(),
         root: root.path().into(),
         transport: arguments.transport,
+        resume: false,
         quiet: true,
     };
     Ok(local::run(job, &options)?.code)

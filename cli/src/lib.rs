@@ -1,9 +1,12 @@
 //! The `shoal` command.
 
 mod bench;
+mod change;
+mod export;
 mod local;
 mod manifest;
 mod run;
+mod site;
 mod status;
 
 use std::ffi::OsString;
@@ -22,6 +25,12 @@ enum Command {
         file: PathBuf,
     },
     Status(status::Arguments),
+    Scale(change::Scale),
+    /// Save a job's state and stop its pods
+    Suspend(site::OneJob),
+    /// Let a suspended job go on
+    Resume(site::OneJob),
+    Export(export::Arguments),
     /// Run a built-in program
     #[command(subcommand)]
     Workload(Workload),
@@ -37,6 +46,7 @@ enum Command {
 #[derive(Subcommand)]
 enum Workload {
     Classify(shoal_workloads::classify::Arguments),
+    Hierarchical(shoal_workloads::hierarchical::Arguments),
 }
 
 /// Runs the command line `arguments`, which begin with the program's name, and returns the exit
@@ -51,6 +61,13 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, program: &Path) -> u8
         Command::Workload(Workload::Classify(classify)) => {
             shoal_workloads::classify::run(&classify).map(done)
         }
+        Command::Workload(Workload::Hierarchical(fit)) => {
+            shoal_workloads::hierarchical::run(&fit).map(done)
+        }
+        Command::Scale(scale) => change::scale(&scale).map(done),
+        Command::Suspend(job) => change::suspend(&job, true).map(done),
+        Command::Resume(job) => change::suspend(&job, false).map(done),
+        Command::Export(export) => export::run(&export).map(done),
         Command::Bench(bench) => bench::run(&bench, &arguments[1..], program),
         Command::Agent { command } => shoal_agent::run(command),
     };

@@ -9,9 +9,11 @@ use shoal_crds::TrainingJob;
 use shoal_crds::manifest::{self, Manifest};
 
 /// How a mistake is worded for someone who gave flags instead of a manifest.
-const FLAGS: [(&str, &str); 6] = [
+const FLAGS: [(&str, &str); 8] = [
     ("spec.workers.template.spec.containers[0].command: ", ""),
     ("spec.workers.", ""),
+    ("spec.checkpoint.everySeconds", "--checkpoint-every"),
+    ("spec.checkpoint.resumeFrom", "--resume-from"),
     ("metadata.name", "--name"),
     ("minReplicas", "--min"),
     ("replicas", "-n"),
@@ -64,4 +66,16 @@ pub fn for_command(name: &str, mut spec: Value, command: &[String]) -> anyhow::R
     let in_flags =
         |text: String| FLAGS.iter().fold(text, |text, (field, flag)| text.replace(field, flag));
     checked.map_err(|mistake| anyhow::Error::msg(in_flags(mistake)))
+}
+
+/// Holds a job whose size was changed to the rules.
+pub fn check_change(job: &TrainingJob) -> anyhow::Result<()> {
+    let mistakes = job.validate_cel().err().into_iter().flat_map(|all| all.into_vec());
+    let mistakes = mistakes.map(|rule| rule.to_string()).chain(shoal_plan::template_mistake(job));
+    let text = mistakes.collect::<Vec<_>>().join("\n").replace("spec.workers.", "");
+    anyhow::ensure!(
+        text.is_empty(),
+        text.replace("minReplicas", "--min").replace("replicas", "--workers")
+    );
+    Ok(())
 }

@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Write the job's final status to this file, as JSON
     #[arg(long, value_name = "STATUS.json")]
     report: Option<PathBuf>,
+    /// Go on from the last checkpoint of the newest run of this name
+    #[arg(long)]
+    resume: bool,
     /// The program and its arguments
     #[arg(last = true)]
     command: Vec<String>,
@@ -40,6 +43,15 @@ struct Shape {
     /// The fewest pods that an elastic program goes on with [default: all]
     #[arg(long)]
     min: Option<u32>,
+    /// Further pods, which wait to take a lost worker's place [default: 0]
+    #[arg(long, value_name = "COUNT")]
+    standbys: Option<u32>,
+    /// The time between an elastic program's durable checkpoints [default: 300]
+    #[arg(long, value_name = "SECONDS")]
+    checkpoint_every: Option<u32>,
+    /// Start from another run's folder, or one of its checkpoints
+    #[arg(long, value_name = "URI")]
+    resume_from: Option<String>,
     /// Copies of the program in each pod [default: 1]
     #[arg(long, value_name = "COUNT")]
     processes_per_pod: Option<u32>,
@@ -52,7 +64,7 @@ struct Shape {
 }
 
 pub fn run(
-    Arguments { file, shape, transport, report, command }: Arguments,
+    Arguments { file, shape, transport, report, resume, command }: Arguments,
     program: &Path,
 ) -> anyhow::Result<u8> {
     let job = match file {
@@ -62,8 +74,11 @@ pub fn run(
                 "workers": {
                     "replicas": shape.workers,
                     "minReplicas": shape.min,
+                    "standbys": shape.standbys,
                     "processesPerPod": shape.processes_per_pod,
                 },
+                "storage": {"claimName": local::VOLUME},
+                "checkpoint": {"everySeconds": shape.checkpoint_every, "resumeFrom": shape.resume_from},
                 "failurePolicy": {"maxRestarts": shape.max_restarts},
             });
             manifest::for_command(shape.name.as_deref().unwrap_or("job"), spec, &command)?
@@ -76,7 +91,13 @@ pub fn run(
         .transpose()?;
     let ending = local::run(
         job,
-        &Options { program: program.into(), root: local::ROOT.into(), transport, quiet: false },
+        &Options {
+            program: program.into(),
+            root: local::ROOT.into(),
+            transport,
+            resume,
+            quiet: false,
+        },
     )?;
     if let Some(report) = report {
         serde_json::to_writer_pretty(report, &ending.status).context("cannot write the report")?;

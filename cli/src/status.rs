@@ -3,27 +3,19 @@
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::io::Write as _;
-use std::time::Duration;
 
-use anyhow::{Context, bail};
-use kube::{Api, Client, ResourceExt};
+use kube::ResourceExt;
 use shoal_crds::{TrainingJob, TrainingJobStatus};
 
-use crate::local;
-
-const PATIENCE: Duration = Duration::from_secs(20);
+use crate::site::Site;
 
 /// Show how jobs stand, on the cluster of the current kubeconfig context
 #[derive(clap::Args)]
 pub struct Arguments {
     /// One job [default: a line for each]
     name: Option<String>,
-    /// Show runs that were started in this folder instead
-    #[arg(long, conflicts_with = "namespace")]
-    local: bool,
-    /// [default: the context's]
-    #[arg(short, long)]
-    namespace: Option<String>,
+    #[command(flatten)]
+    site: Site,
     #[arg(short, long, value_enum, default_value_t)]
     output: Output,
 }
@@ -37,24 +29,16 @@ enum Output {
 }
 
 pub fn show(arguments: &Arguments) -> anyhow::Result<()> {
-    let mut jobs = match arguments.local {
-        true => local::latest_runs(local::ROOT.as_ref())?,
-        false => crate::runtime()?.block_on(async {
-            let answer = tokio::time::timeout(PATIENCE, on_cluster(arguments)).await;
-            answer.context("the cluster did not answer; for a run on this machine, add --local")?
-        })?,
+    let mut jobs = match &arguments.name {
+        Some(name) => vec![arguments.site.job(name)?],
+        None => arguments.site.jobs()?,
     };
-    jobs.retain(|job| arguments.name.as_ref().is_none_or(|name| *name == job.name_any()));
     jobs.sort_by_key(ResourceExt::name_any);
-    let text = match (&arguments.name, jobs.first(), arguments.output) {
-        (Some(name), None, _) if arguments.local => {
-            bail!("no job named {name:?} was run in this folder")
-        }
-        (Some(name), None, _) => bail!("the namespace has no TrainingJob named {name:?}"),
-        (Some(_), Some(job), Output::Text) => describe(job),
-        (Some(_), Some(job), Output::Json) => serde_json::to_string_pretty(&status(job))? + "\n",
-        (None, _, Output::Text) => table(&jobs),
-        (None, _, Output::Json) => {
+    let text = match (jobs.first().filter(|_| arguments.name.is_some()), arguments.output) {
+        (Some(job), Output::Text) => describe(job),
+        (Some(job), Output::Json) => serde_json::to_string_pretty(&status(job))? + "\n",
+        (None, Output::Text) => table(&jobs),
+        (None, Output::Json) => {
             let all: BTreeMap<_, _> =
                 jobs.iter().map(|job| (job.name_any(), status(job))).collect();
             serde_json::to_string_pretty(&all)? + "\n"
@@ -62,24 +46,6 @@ pub fn show(arguments: &Arguments) -> anyhow::Result<()> {
     };
     let _ = std::io::stdout().write_all(text.as_bytes()); // Such as into `head`.
     Ok(())
-}
-
-async fn on_cluster(arguments: &Arguments) -> anyhow::Result<Vec<TrainingJob>> {
-    let client = Client::try_default().await.ok();
-    let client =
-        client.context("no usable kubeconfig was found; for a run on this machine, add --local")?;
-    let namespace =
-        arguments.namespace.clone().unwrap_or_else(|| client.default_namespace().into());
-    if !namespace.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
-        bail!("{namespace:?} is not the name of a namespace");
-    }
-    match Api::<TrainingJob>::namespaced(client, &namespace).list(&<_>::default()).await {
-        Err(kube::Error::Api(status)) if status.code == 404 => {
-            bail!("Shoal is not installed on this cluster")
-        }
-        Err(kube::Error::Api(status)) => bail!("{}", status.message),
-        listed => Ok(listed.context("cannot reach the cluster")?.items),
-    }
 }
 
 fn status(job: &TrainingJob) -> TrainingJobStatus {
@@ -112,11 +78,26 @@ fn describe(job: &TrainingJob) -> String {
         ("Phase", status.phase.to_string()),
         ("Message", status.message.clone()),
         ("Ready", format!("{} of {} pods", status.ready_workers, job.spec.workers.replicas)),
+        (
+            "Standbys",
+            match job.spec.workers.standbys {
+                0 => String::new(),
+                wanted => format!("{} of {wanted} pods", status.ready_standbys),
+            },
+        ),
         ("Step", status.step.to_string()),
         ("Metrics", metrics(&status.metrics)),
         ("Restarts", status.restarts.to_string()),
         ("Recoveries", status.recoveries.to_string()),
         ("Lost steps", status.lost_steps.to_string()),
+        (
+            "Goodput",
+            status.goodput.map(|share| format!("{:.1}%", share * 100.0)).unwrap_or_default(),
+        ),
+        (
+            "Checkpoint",
+            status.last_checkpoint.as_ref().map(|last| last.uri.clone()).unwrap_or_default(),
+        ),
     ];
     if let Some(failure) = &status.last_failure {
         rows.push(("Last failure", failure.to_string()));

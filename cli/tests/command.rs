@@ -76,10 +76,9 @@ fn bench_times_and_checks_each_collective() {
             shoal(&format!("bench {words} -n 3 --sizes 8,100K --sample-ms 1 --json"), "");
         let rows: Vec<serde_json::Value> =
             output.lines().map(|line| serde_json::from_str(line).expect(line)).collect();
-        assert!(
-            succeeded && rows.len() == 2 && rows[1]["bytes"] == 102_400 && rows[1]["ranks"] == 3,
-            "{output}"
-        );
+        let sizes: Vec<_> = rows.iter().map(|row| &row["bytes"]).collect();
+        let expected = if words == "barrier" { &[0][..] } else { &[8, 102_400] };
+        assert!(succeeded && sizes.into_iter().eq(expected) && rows[0]["ranks"] == 3, "{output}");
     }
 }
 

@@ -6,7 +6,7 @@ use kube::{CustomResource, KubeSchema};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{PodTemplate, TrainingJobStatus};
+use crate::{Checkpoint, PodTemplate, Storage, TrainingJobStatus};
 
 /// A program that runs in several pods and keeps going while they die, join and leave.
 #[derive(Clone, CustomResource, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
@@ -34,8 +34,29 @@ use crate::{PodTemplate, TrainingJobStatus};
     printcolumn(name = "Message", type_ = "string", json_path = ".status.message")
 )]
 #[serde(rename_all = "camelCase")]
+#[x_kube(validation = Rule::new("!has(self.checkpoint) || has(self.storage)")
+    .message("needs storage, such as storage: {claimName: training}")
+    .field_path(".checkpoint"))]
+#[x_kube(validation = Rule::new("has(self.storage) == has(oldSelf.storage)")
+    .message(FIXED)
+    .field_path(".storage"))]
+#[x_kube(validation = Rule::new("has(self.checkpoint) == has(oldSelf.checkpoint)")
+    .message(FIXED)
+    .field_path(".checkpoint"))]
+#[x_kube(validation = Rule::new("oldSelf.suspend || self.workers.template == oldSelf.workers.template")
+    .message("can change only while the job is suspended")
+    .field_path(".workers.template"))]
 pub struct TrainingJobSpec {
     pub workers: Workers,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = fixed())]
+    pub storage: Option<Storage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = fixed())]
+    pub checkpoint: Option<Checkpoint>,
+    /// Saves the job's state and removes its pods, until it is false again.
+    #[serde(default)]
+    pub suspend: bool,
     #[serde(default = "all_defaults::<FailurePolicy>")]
     pub failure_policy: FailurePolicy,
     #[serde(default = "all_defaults::<Network>")]
@@ -61,6 +82,10 @@ pub struct Workers {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = between(1, MAX_REPLICAS))]
     pub min_replicas: Option<i32>,
+    /// Further pods, whose elastic programs start up and wait to take a lost worker's place.
+    #[serde(default)]
+    #[x_kube(validation = between(0, MAX_REPLICAS))]
+    pub standbys: i32,
     /// Copies of the program in each pod. If absent, 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = between(1, MAX_PROCESSES), validation = fixed())]
@@ -103,6 +128,11 @@ impl Workers {
         self.replicas.unsigned_abs()
     }
 
+    /// Replicas and standbys.
+    pub fn pods(&self) -> u32 {
+        self.replicas() + self.standbys.unsigned_abs()
+    }
+
     pub fn min_replicas(&self) -> u32 {
         self.min_replicas.unwrap_or(self.replicas).unsigned_abs()
     }
@@ -114,10 +144,9 @@ impl Workers {
 
 const MAX_REPLICAS: i32 = 10_000;
 const MAX_PROCESSES: i32 = shoal_core::limits::PROCESSES_PER_POD as i32;
-pub(crate) const FIXED: &str =
-    "cannot change once the job exists; delete the job and apply it again";
+const FIXED: &str = "cannot change once the job exists; delete the job and apply it again";
 
-fn number<const N: i32>() -> i32 {
+pub(crate) fn number<const N: i32>() -> i32 {
     N
 }
 
@@ -125,12 +154,12 @@ fn yes() -> bool {
     true
 }
 
-fn all_defaults<T: DeserializeOwned>() -> T {
+pub(crate) fn all_defaults<T: DeserializeOwned>() -> T {
     serde_json::from_str("{}").expect("every field has a default")
 }
 
 /// Ranges are CEL rules rather than schema bounds, so that one evaluator checks them everywhere.
-fn between(least: i32, most: i32) -> Rule {
+pub(crate) fn between(least: i32, most: i32) -> Rule {
     let message = match most {
         i32::MAX => format!("must be at least {least}"),
         _ => format!("must be between {least} and {most}"),

@@ -4,10 +4,12 @@
 mod job;
 pub mod manifest;
 mod status;
+mod storage;
 mod template;
 
 pub use job::{FailurePolicy, Network, TrainingJob, TrainingJobSpec, Workers};
-pub use status::{LastFailure, Phase, TrainingJobStatus};
+pub use status::{LastCheckpoint, LastFailure, Phase, TrainingJobStatus};
+pub use storage::{Checkpoint, Storage};
 pub use template::PodTemplate;
 
 /// The CRD as the chart holds it. Helm never upgrades `crds/`, so it is a template, marked to

@@ -23,12 +23,25 @@ pub struct TrainingJobStatus {
     pub replicas: i32,
     /// Pods whose workers are at work.
     pub ready_workers: i32,
+    /// Pods whose workers are waiting to take a place.
+    pub ready_standbys: i32,
     /// Program failures that the job went on from.
     pub restarts: i32,
     /// Times that survivors formed a new group after an unplanned loss.
     pub recoveries: i32,
     /// Steps that were begun and had to be done again.
     pub lost_steps: i64,
+    /// The share of the time, since the first step began, that went into steps that were kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub goodput: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_checkpoint: Option<LastCheckpoint>,
+    /// What has gone wrong with storage since the last checkpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub storage_error: Option<String>,
+    /// The image that brings Shoal to the job's pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shoal_image: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_failure: Option<LastFailure>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -41,7 +54,7 @@ pub struct TrainingJobStatus {
     pub observed_generation: i64,
     /// Selects the job's pods.
     pub selector: String,
-    /// Running, Succeeded and Failed.
+    /// Running, Suspended, Succeeded and Failed.
     pub conditions: Vec<Condition>,
 }
 
@@ -50,12 +63,14 @@ pub enum Phase {
     #[default]
     Pending,
     Running,
+    Suspended,
     Succeeded,
     Failed,
 }
 
 impl Phase {
-    pub const ALL: [Self; 4] = [Self::Pending, Self::Running, Self::Succeeded, Self::Failed];
+    pub const ALL: [Self; 5] =
+        [Self::Pending, Self::Running, Self::Suspended, Self::Succeeded, Self::Failed];
 
     pub fn is_final(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed)
@@ -66,6 +81,15 @@ impl fmt::Display for Phase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}"))
     }
+}
+
+/// The newest durable checkpoint.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct LastCheckpoint {
+    pub step: i64,
+    /// What resumeFrom and `shoal export --from` take.
+    pub uri: String,
+    pub time: Time,
 }
 
 /// The first cause of the latest failure.

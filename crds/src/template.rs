@@ -4,8 +4,6 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::job::FIXED;
-
 const NEEDS_COMMAND: &str = "the first container needs a command, because Shoal's agent takes the \
     place of an image's entrypoint. With no image, args alone are given to shoal";
 
@@ -73,7 +71,6 @@ impl JsonSchema for PodTemplate {
             "x-kubernetes-preserve-unknown-fields": true,
             "properties": {"spec": open(json!({"containers": containers}), &["containers"])},
             "required": ["spec"],
-            "x-kubernetes-validations": [{"rule": "self == oldSelf", "message": FIXED}],
         })
     }
 }

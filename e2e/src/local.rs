@@ -57,12 +57,18 @@ impl Run {
         Self { child: shoal.spawn().unwrap(), folder }
     }
 
-    /// Runs the probe. `spec` lacks the template, and `words` are flags for `shoal run`, then `--`,
+    /// Runs the probe. `spec` has `env` in place of the template, and `words` are flags for `shoal run`, then `--`,
     /// then flags for the probe.
     pub fn probe(mut spec: Value, words: &str) -> Self {
         let (ours, its) = words.split_once("-- ").unwrap_or((words, ""));
         let args: Vec<_> = its.split_whitespace().collect();
-        let container = json!({"name": "main", "command": [program("shoal-probe")], "args": args});
+        let env = spec.as_object_mut().unwrap().remove("env").unwrap_or(json!({}));
+        let env = env
+            .as_object()
+            .unwrap()
+            .iter()
+            .map(|(name, value)| json!({"name": name, "value": value}));
+        let container = json!({"name": "main", "command": [program("shoal-probe")], "args": args, "env": env.collect::<Vec<_>>()});
         spec["workers"]["template"] = json!({"spec": {"containers": [container]}});
         let folder = tempfile::tempdir().unwrap();
         fs::write(
@@ -73,12 +79,37 @@ impl Run {
         Self::start_in(folder, ours.split_whitespace().chain(["job.json"]))
     }
 
+    /// A new run in the same folder, once this one has ended.
+    pub fn again(mut self, words: &str) -> Self {
+        self.wait();
+        let folder = std::mem::replace(&mut self.folder, tempfile::tempdir().unwrap());
+        fs::remove_file(folder.path().join("log")).unwrap();
+        Self::start_in(folder, words.split_whitespace())
+    }
+
+    /// Another `shoal` command, in the run's folder.
+    pub fn shoal(&self, words: &str) -> Result<String, String> {
+        crate::cluster::output(
+            Command::new(program("shoal")).args(words.split(' ')).current_dir(self.path()),
+            "",
+        )
+    }
+
+    #[track_caller]
+    pub fn await_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        eventually(what, || {
+            let all: Value =
+                serde_json::from_str(&self.shoal("status --local -o json").ok()?).ok()?;
+            all.as_object()?.values().find(|status| holds(status)).cloned()
+        })
+    }
+
     pub fn path(&self) -> &Path {
         self.folder.path()
     }
 
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.path().join("log")).unwrap()).into()
+        String::from_utf8_lossy(&fs::read(self.path().join("log")).unwrap_or_default()).into()
     }
 
     #[track_caller]

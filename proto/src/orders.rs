@@ -15,8 +15,9 @@ impl From<&core::Orders> for Orders {
             }),
             elastic: orders.elastic,
             membership: Some((&orders.membership).into()),
-            holders: orders.holders.iter().map(|id| id.0).collect(),
+            holders: orders.holders.iter().map(|(id, pod)| (id.0, pod.clone())).collect(),
             dismissed: orders.dismissed.iter().cloned().collect(),
+            closing: orders.closing,
             ended: orders.ended,
         }
     }
@@ -37,8 +38,9 @@ impl TryFrom<Orders> for core::Orders {
             gang: orders.gang.map(gang).transpose()?,
             elastic: orders.elastic,
             membership: required(orders.membership, "membership")?,
-            holders: orders.holders.into_iter().map(WorkerId).collect(),
+            holders: orders.holders.into_iter().map(|(id, pod)| (WorkerId(id), pod)).collect(),
             dismissed: orders.dismissed.into_iter().collect(),
+            closing: orders.closing,
             ended: orders.ended,
         })
     }
@@ -57,6 +59,7 @@ impl From<&core::Membership> for Membership {
             started: membership.started.0,
             aborted: membership.aborted.0,
             links_from: membership.links_from.0,
+            resting: membership.resting,
             finished: membership.finished,
         }
     }
@@ -72,6 +75,7 @@ impl TryFrom<Membership> for core::Membership {
             started: Epoch(membership.started),
             aborted: Epoch(membership.aborted),
             links_from: Epoch(membership.links_from),
+            resting: membership.resting,
             finished: membership.finished,
         })
     }

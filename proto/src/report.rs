@@ -1,6 +1,6 @@
 use shoal_core::{self as core, Epoch, WorkerId, limits};
 
-use crate::{Exit, Malformed, PodReport, WorkerReport, WorkerStatus};
+use crate::{Exit, Malformed, PodReport, Saved, WorkerReport, WorkerStatus};
 use crate::{address, each, ensure, required};
 
 impl From<&core::PodReport> for PodReport {
@@ -76,7 +76,14 @@ impl TryFrom<Exit> for core::Exit {
 
 impl From<&core::WorkerStatus> for WorkerStatus {
     fn from(status: &core::WorkerStatus) -> Self {
+        let core::Saving { last, trouble, is_blocking, tried, rested } = status.saving.clone();
         Self {
+            useful_us: status.useful.as_micros() as u64,
+            saved: last.map(|core::Saved { number, step, uri }| Saved { number, step, uri }),
+            storage_trouble: trouble,
+            storage_is_blocking: is_blocking,
+            tried_epoch: tried.0,
+            rested_epoch: rested.0,
             contact: Some(status.contact.into()),
             step: status.step,
             metrics: status.metrics.clone(),
@@ -100,7 +107,18 @@ impl TryFrom<WorkerStatus> for core::WorkerStatus {
         ensure(status.metrics.len() <= limits::METRICS, "metric count")?;
         ensure(status.metrics.keys().all(short), "metric name")?;
         let suspect = status.suspect.map(WorkerId);
+        let mut texts = status.saved.iter().map(|saved| &saved.uri).chain(&status.storage_trouble);
+        ensure(texts.all(|text| text.len() <= limits::STORAGE_TEXT_BYTES), "word of storage")?;
+        let saved = |Saved { number, step, uri }| core::Saved { number, step, uri };
         Ok(Self {
+            useful: std::time::Duration::from_micros(status.useful_us),
+            saving: core::Saving {
+                last: status.saved.map(saved),
+                trouble: status.storage_trouble,
+                is_blocking: status.storage_is_blocking,
+                tried: Epoch(status.tried_epoch),
+                rested: Epoch(status.rested_epoch),
+            },
             contact: required(status.contact, "contact")?,
             step: status.step,
             metrics: status.metrics,
@@ -130,6 +148,14 @@ mod tests {
             synced: core::Synced { epoch: Epoch(5), step: 6, begun: 7 },
             broken: Some(core::Broken { epoch: Epoch(8), suspect: Some(WorkerId(9)) }),
             heard_abort: Epoch(10),
+            useful: std::time::Duration::from_micros(16),
+            saving: core::Saving {
+                last: Some(core::Saved { number: 17, step: 18, uri: "there".into() }),
+                trouble: Some("full".into()),
+                is_blocking: true,
+                tried: Epoch(19),
+                rested: Epoch(20),
+            },
             ..core::WorkerStatus::new(core::Contact { address, memory })
         };
         let exit = core::Exit {

@@ -1,12 +1,38 @@
-"""Collectives for distributed training that keeps going while workers die, join and leave."""
+"""Distributed training that keeps going while workers die, join and leave."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
 from shoal import _native
 from shoal._group import Group, Pending
-from shoal._native import Error, MembershipChanged, Mismatch
+from shoal._native import Error, JobFailed, MembershipChanged, Mismatch
 from shoal._world import World, init, run
 
-__all__ = ["Error", "Group", "MembershipChanged", "Mismatch", "Pending", "World", "init", "run"]
+if TYPE_CHECKING:
+    from shoal._pool import Pool, run_pool
+
+__all__ = [
+    "Error",
+    "Group",
+    "JobFailed",
+    "MembershipChanged",
+    "Mismatch",
+    "Pending",
+    "Pool",
+    "World",
+    "init",
+    "run",
+    "run_pool",
+]
 
 os.register_at_fork(after_in_child=_native.after_fork)
+
+
+def __getattr__(name: str) -> Any:
+    """These import NumPy or PyTorch, which the `shoal` command can do without."""
+    if name == "torch":
+        return importlib.import_module("shoal.torch")
+    if name in ("Pool", "run_pool"):
+        return getattr(importlib.import_module("shoal._pool"), name)
+    raise AttributeError(f"module 'shoal' has no attribute {name!r}")

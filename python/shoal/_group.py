@@ -188,11 +188,16 @@ class Group:
         return Pending(self._group.recv(out, source, tag))
 
     def create_group(self, name: str, ranks: Sequence[int]) -> "Group | None":
-        """A group of `ranks`, in that order, until the membership changes.
+        """A group of `ranks`, in that order. A job's are rebuilt when its membership changes.
 
         Every rank must call it alike. Those that are not listed get None.
         """
         group = self._group.create_group(name, list(ranks))
+        return None if group is None else Group(group)
+
+    def group(self, name: str) -> "Group | None":
+        """The group of that name, if this rank is in it now."""
+        group = self._group.group(name)
         return None if group is None else Group(group)
 
     def destroy(self) -> None:

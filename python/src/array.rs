@@ -1,7 +1,6 @@
 //! NumPy, PyTorch and DLPack arrays as slices, without a copy. Whatever cannot be read exactly as
 //! it is laid out is refused.
 
-use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
@@ -13,8 +12,6 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyTuple};
 use pyo3::{ffi, intern};
 use shoal_collective::{DType, Element, Op};
-
-use crate::threads::ParentOnly;
 
 const STRIDED: &str =
     "the array's elements are not one after another in row order; pass a contiguous copy";
@@ -196,6 +193,11 @@ impl Array {
         Typed(self, PhantomData)
     }
 
+    pub fn expect<T: Element>(object: &Bound<'_, PyAny>) -> PyResult<Typed<T>> {
+        let array = Self::readable(object)?;
+        (array.dtype == T::DTYPE).then(|| array.typed()).ok_or_else(|| unsupported(object))
+    }
+
     /// Copies this array to the byte `at` of `whole`, which may hold it there already.
     pub fn copy_into(&self, whole: &Self, at: usize) {
         assert!(at + self.bytes() <= whole.bytes());
@@ -281,6 +283,12 @@ impl<T> Deref for Typed<T> {
     }
 }
 
+impl AsRef<[u8]> for Typed<u8> {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 impl<T> DerefMut for Typed<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as above. Only writable arrays that overlap no other are passed to be written.
@@ -292,41 +300,4 @@ fn unsupported(array: &Bound<'_, PyAny>) -> PyErr {
     let dtype =
         array.getattr("dtype").map_or_else(|_| "this type".into(), |dtype| dtype.to_string());
     PyTypeError::new_err(format!("Shoal does not take arrays of {dtype}"))
-}
-
-/// Shared memory, for `numpy.frombuffer` and `torch.frombuffer`.
-#[pyclass(frozen)]
-pub struct SharedBuffer {
-    addresses: Range<usize>,
-    _memory: ParentOnly<shoal_collective::SharedBuffer<u8>>,
-}
-
-impl From<shoal_collective::SharedBuffer<u8>> for SharedBuffer {
-    fn from(mut memory: shoal_collective::SharedBuffer<u8>) -> Self {
-        let start = memory.as_mut_ptr().expose_provenance();
-        Self { addresses: start..start + memory.len(), _memory: ParentOnly::new(memory) }
-    }
-}
-
-#[pymethods]
-impl SharedBuffer {
-    unsafe fn __getbuffer__(
-        this: Bound<'_, Self>,
-        view: *mut ffi::Py_buffer,
-        flags: c_int,
-    ) -> PyResult<()> {
-        let addresses = &this.get().addresses;
-        // SAFETY: Python gave `view` to be filled, and the view keeps `this`, and so the memory, alive.
-        let status = unsafe {
-            ffi::PyBuffer_FillInfo(
-                view,
-                this.as_ptr(),
-                addresses.start as _,
-                addresses.len() as _,
-                0,
-                flags,
-            )
-        };
-        if status == 0 { Ok(()) } else { Err(PyErr::fetch(this.py())) }
-    }
 }

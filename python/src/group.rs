@@ -6,7 +6,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use shoal_collective::{self as rust, Error, with_dtype};
 
-use crate::array::{Arguments, Array, SharedBuffer};
+use crate::array::{Arguments, Array};
+use crate::buffer::Buffer;
 use crate::exception;
 use crate::threads::{ParentOnly, blocking};
 
@@ -90,7 +91,7 @@ impl Group {
         Ok(self.0.get()?.set_timeout(timeout))
     }
 
-    fn empty(&self, bytes: usize) -> PyResult<SharedBuffer> {
+    fn empty(&self, bytes: usize) -> PyResult<Buffer> {
         self.0.get()?.empty(bytes).map(Into::into).map_err(exception)
     }
 
@@ -98,6 +99,11 @@ impl Group {
     fn check(&self, py: Python<'_>) -> PyResult<()> {
         let group = self.0.get()?;
         blocking(py, || group.ready())
+    }
+
+    /// Shows the agent that the program has not hung.
+    fn note_progress(&self) {
+        rust::note_activity();
     }
 
     fn allreduce(&self, py: Python<'_>, array: &Any<'_>, op: &str, start: bool) -> Started {
@@ -242,6 +248,10 @@ impl Group {
     ) -> PyResult<Option<Self>> {
         let group = self.0.get()?;
         Ok(blocking(py, || group.create_group(name, &ranks))?.map(Into::into))
+    }
+
+    fn group(&self, name: &str) -> PyResult<Option<Self>> {
+        Ok(self.0.get()?.group(name).map(Into::into))
     }
 
     fn destroy(&self, py: Python<'_>) -> PyResult<()> {

@@ -10,7 +10,7 @@ use shoal_collective::Error;
 thread_local! {
     /// Python called this thread into Rust. Shoal's own threads never touch the interpreter.
     static IS_PYTHONS: Cell<bool> = const { Cell::new(false) };
-    /// What a signal handler raised during the current call.
+    /// What a signal handler or a callback raised during the current call.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
@@ -23,6 +23,14 @@ pub fn blocking<T: Send>(
     IS_PYTHONS.set(true);
     let result = py.detach(work);
     RAISED.take().map_or_else(|| result.map_err(crate::exception), Err)
+}
+
+/// Calls Python from within [`blocking`], which then raises whatever that does.
+pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, Error> {
+    Python::attach(call).map_err(|raised| {
+        RAISED.set(Some(raised));
+        Error::Cancelled
+    })
 }
 
 pub fn was_signalled() -> bool {

@@ -1,19 +1,21 @@
 //! The two ways into a group: joining a job, and meeting through a store.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use shoal_collective::{self as rust, Error};
 
+use crate::bundle::{self, Outgoing};
 use crate::group::Group;
-use crate::threads::{ParentOnly, blocking};
+use crate::threads::{ParentOnly, blocking, call_back};
 
 #[pyclass(frozen)]
 pub struct World(ParentOnly<Mutex<rust::World>>);
 
 impl World {
-    fn with<T: Send>(
+    pub fn with<T: Send>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&mut rust::World) -> Result<T, Error> + Send,
@@ -34,15 +36,51 @@ impl World {
         self.with(py, |world| Ok(rust::Group::clone(world).into()))
     }
 
-    fn load_checkpoint(&self, py: Python<'_>) -> PyResult<(u64, Option<Vec<u8>>)> {
-        self.with(py, |world| {
-            let (version, state) = world.load_checkpoint();
-            Ok((version, state.map(Vec::from)))
-        })
+    /// The version, the state unless the program's own is current, and this rank's own state.
+    fn load_checkpoint(
+        &self,
+        py: Python<'_>,
+    ) -> PyResult<(u64, Option<Outgoing>, Option<Outgoing>)> {
+        let (version, states) = self.with(py, |world| {
+            Ok((world.version(), [world.state().cloned(), world.load_local().cloned()]))
+        })?;
+        let [state, local] = states.map(|state| state.as_ref().map(bundle::parse).transpose());
+        Ok((version, state?, local?))
     }
 
-    fn checkpoint(&self, py: Python<'_>, state: &[u8]) -> PyResult<()> {
-        self.with(py, |world| world.checkpoint(state))
+    fn version(&self, py: Python<'_>) -> PyResult<u64> {
+        self.with(py, |world| Ok(world.version()))
+    }
+
+    fn take_orphans(&self, py: Python<'_>) -> PyResult<Vec<(usize, Outgoing)>> {
+        let orphans = self.with(py, |world| Ok(world.take_orphans()))?;
+        orphans.iter().map(|(rank, state)| Ok((*rank, bundle::parse(state)?))).collect()
+    }
+
+    fn checkpoint(
+        &self,
+        py: Python<'_>,
+        state: &Bound<'_, PyAny>,
+        local: Option<&[u8]>,
+    ) -> PyResult<()> {
+        let parts = bundle::parts(state)?;
+        let parts: Vec<_> = parts.iter().map(|part| &part[..]).collect();
+        self.with(py, |world| world.checkpoint_parts(&parts, local))
+    }
+
+    fn checkpoint_lazy(&self, py: Python<'_>, save: Py<PyAny>) -> PyResult<()> {
+        let state = Arc::new(move || call_back(|py| bundle::parts(&save.bind(py).call0()?)));
+        self.with(py, |world| world.checkpoint_lazy(state))
+    }
+
+    fn is_supervised(&self, py: Python<'_>) -> PyResult<bool> {
+        self.with(py, |world| Ok(world.is_supervised()))
+    }
+
+    /// Does nothing while another thread is in one of the world's calls.
+    fn leave(&self) -> PyResult<()> {
+        self.0.get()?.try_lock().iter_mut().for_each(|world| world.leave());
+        Ok(())
     }
 
     fn report(&self, py: Python<'_>, name: &str, value: f64) -> PyResult<()> {

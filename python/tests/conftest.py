@@ -15,6 +15,7 @@ SHOAL = Path(sys.executable).with_name("shoal")
 class Job:
     def __init__(self, folder):
         self.folder = folder
+        self.env = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
 
     def command(self, function, *arguments):
         """Calls a function of a test module."""
@@ -27,15 +28,40 @@ class Job:
         ]
 
     def launch(self, command):
-        env = {**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        env = os.environ | self.env
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.run(command, cwd=self.folder, env=env, timeout=600, check=False, **pipes)
 
-    def run(self, flags, function, *arguments):
+    def shoal(self, words):
+        done = self.launch([SHOAL, *words.split()])
+        assert done.returncode == 0, done.stdout
+        return done.stdout
+
+    def run(self, flags, function, *arguments, faults=""):
         """Returns the job's output and its final status."""
-        shoal = [SHOAL, "run", "--report=status.json", *flags.split(), "--"]
-        done = self.launch([*shoal, *self.command(function, *arguments)])
+        self.env["SHOAL_FAULTS"] = faults
+        return self._run([*flags.split(), "--", *self.command(function, *arguments)])
+
+    def apply(self, spec, function, *arguments):
+        """Like `run`, from a manifest's spec that lacks only the template."""
+        container = {"name": "main", "command": self.command(function, *arguments)}
+        spec["workers"]["template"] = {"spec": {"containers": [container]}}
+        head = {"apiVersion": "shoal.dev/v1alpha1", "kind": "TrainingJob"}
+        (self.folder / "job.json").write_text(
+            json.dumps(head | {"metadata": {"name": "job"}, "spec": spec})
+        )
+        return self._run(["job.json"])
+
+    def _run(self, words):
+        done = self.launch([SHOAL, "run", "--report=status.json", *words])
         return done.stdout, json.loads((self.folder / "status.json").read_text())
+
+    def survives(self, flags, faults, function, *arguments):
+        """Returns the final status, once every fault has struck."""
+        output, status = self.run(flags, function, *arguments, faults=faults)
+        assert status["phase"] == "Succeeded" and "Traceback" not in output, output
+        assert len(list(self.folder.glob(".shoal/job/latest/fault-*"))) > faults.count(";"), output
+        return status
 
     def passes(self, flags, function, *arguments):
         output, status = self.run(f"--max-restarts=0 {flags}", function, *arguments)

@@ -24,13 +24,13 @@ pub fn test(skip_nothing: bool) -> anyhow::Result<()> {
     let mut skipped = Vec::new();
     cargo(TEST).run()?;
     cargo(&format!("{TEST} --test groups -- --ignored")).run()?;
-    match tools::python() {
-        Ok(python) => python_tests(&python)?,
-        Err(error) => skipped.push(format!("the Python and PyTorch tests: {error:#}")),
-    }
     match tools::debian(&["dataset-fashion-mnist"]) {
         Ok(()) => cargo(&format!("{TEST} --test fashion -- --ignored")).run()?,
         Err(error) => skipped.push(format!("the Fashion-MNIST test: {error:#}")),
+    }
+    match tools::python() {
+        Ok(python) => python_tests(&python, &mut skipped)?,
+        Err(error) => skipped.push(format!("the Python and PyTorch tests: {error:#}")),
     }
     match cluster::check_host() {
         Ok(()) => {
@@ -48,9 +48,18 @@ pub fn test(skip_nothing: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn python_tests(python: &Path) -> anyhow::Result<()> {
+fn python_tests(python: &Path, skipped: &mut Vec<String>) -> anyhow::Result<()> {
     tools::install_package(python)?;
-    Command::new(python).args(["-m", "pytest", "--quiet"]).run()?;
+    let mut pytest = Command::new(python);
+    pytest.args(["-m", "pytest", "--quiet"]);
+    match tools::weed() {
+        Ok(weed) => pytest.env("SHOAL_E2E_WEED", weed),
+        Err(error) => {
+            skipped.push(format!("the S3 tests: {error:#}"));
+            pytest.arg("--ignore=python/tests/test_s3.py")
+        }
+    };
+    pytest.run()?;
     cargo(&format!("{TEST} --test pytorch -- --ignored")).env("SHOAL_E2E_PYTHON", python).run()
 }
 

@@ -13,6 +13,7 @@ use crate::shell::{Run, cargo, command, target};
 pub const ETCD: &str = "etcd:lab";
 /// Holds only links into `/usr`. A pod mounts that and a Python environment from the machine.
 pub const PYTHON: &str = "python:lab";
+const CERTIFICATES: &str = "etc/ssl/certs/ca-certificates.crt";
 
 pub fn binaries(folder: &Path) -> anyhow::Result<()> {
     fs::create_dir_all(folder)?;
@@ -41,6 +42,7 @@ pub fn load() -> anyhow::Result<String> {
         add_libraries(&shoal, &bin.join(program))?;
     }
     add(&shoal, Path::new("/bin/busybox"), "bin/sh")?; // The Dockerfile's base has a shell too.
+    add(&shoal, &Path::new("/").join(CERTIFICATES), CERTIFICATES)?;
     lab("image")
         .arg(format!("shoal:{tag}"))
         .arg(&shoal)

@@ -34,11 +34,7 @@ pub fn debian(packages: &[&str]) -> anyhow::Result<()> {
 /// The interpreter of an environment that has `e2e/requirements.txt`. It is kept outside the
 /// checkout, since PyTorch takes gigabytes.
 pub fn python() -> anyhow::Result<PathBuf> {
-    let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    let cache = cache
-        .or_else(|| Some(std::env::home_dir()?.join(".cache")))
-        .context("there is no home folder")?;
-    let environment = cache.join("shoal/python");
+    let environment = cache()?.join("python");
     let python = environment.join("bin/python");
     if !Command::new(&python).args(["-m", "pip", "--version"]).works() {
         command("python3 -m venv --clear").arg(&environment).run()?;
@@ -54,4 +50,20 @@ pub fn install_package(python: &Path) -> anyhow::Result<()> {
     as_user(Command::new(python))
         .args(["-m", "pip", "install", "--quiet", "--force-reinstall", "--no-deps", "."])
         .run()
+}
+
+/// SeaweedFS, whose S3 the tests use.
+pub fn weed() -> anyhow::Result<PathBuf> {
+    let environment = cache()?.join("seaweedfs");
+    if !environment.join("bin/weed").exists() {
+        let mut install = command("micromamba create -qy -c conda-forge seaweedfs=4 -p");
+        install.arg(&environment).run().context("installing SeaweedFS takes micromamba")?;
+    }
+    Ok(environment.join("bin/weed"))
+}
+
+fn cache() -> anyhow::Result<PathBuf> {
+    let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    Ok(cache.context("there is no home folder")?.join("shoal"))
 }

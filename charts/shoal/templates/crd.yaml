@@ -51,6 +51,38 @@ spec:
               A program that runs in several pods and keeps going while they die, join and
               leave.
             properties:
+              checkpoint:
+                description: Durable checkpoints of an elastic program.
+                nullable: true
+                properties:
+                  everySeconds:
+                    default: 300
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be at least 1
+                      rule: self >= 1 && self <= 2147483647
+                  keep:
+                    default: 3
+                    description: How many to keep.
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be at least 1
+                      rule: self >= 1 && self <= 2147483647
+                  resumeFrom:
+                    description: >-
+                      Another job's folder or one of its checkpoints, as its status shows them, to
+                      start from.
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must not be empty
+                      rule: size(self) > 0
+                type: object
+                x-kubernetes-validations:
+                - message: cannot change once the job exists; delete the job and apply it again
+                  rule: self == oldSelf
               failurePolicy:
                 default:
                   hangTimeoutSeconds: 1800
@@ -104,6 +136,52 @@ spec:
                     - message: cannot change once the job exists; delete the job and apply it again
                       rule: self == oldSelf
                 type: object
+              storage:
+                description: "Where checkpoints go: a volume, or S3. Each job has a folder there, which outlasts it."
+                nullable: true
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim that all the job's pods can mount at once.
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must not be empty
+                      rule: size(self) > 0
+                  endpoint:
+                    description: The URL of an S3 service other than Amazon's.
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must begin with https:// or http://
+                      rule: self.matches('^https?://[^/ ]+')
+                  region:
+                    nullable: true
+                    type: string
+                  secretName:
+                    description: A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+                    nullable: true
+                    type: string
+                  uri:
+                    description: s3://BUCKET/PREFIX
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be s3://BUCKET/PREFIX, in at most 512 characters
+                      rule: self.matches('^s3://[^/]+') && size(self) <= 512
+                type: object
+                x-kubernetes-validations:
+                - message: must have either claimName or uri
+                  rule: has(self.claimName) != has(self.uri)
+                - message: endpoint, region and secretName go with a uri, not with claimName
+                  rule: >-
+                    has(self.uri) || !(has(self.endpoint) || has(self.region) ||
+                    has(self.secretName))
+                - message: cannot change once the job exists; delete the job and apply it again
+                  rule: self == oldSelf
+              suspend:
+                default: false
+                description: Saves the job's state and removes its pods, until it is false again.
+                type: boolean
               workers:
                 description: The pods that run the program.
                 properties:
@@ -135,6 +213,16 @@ spec:
                     x-kubernetes-validations:
                     - message: must be between 1 and 10000
                       rule: self >= 1 && self <= 10000
+                  standbys:
+                    default: 0
+                    description: >-
+                      Further pods, whose elastic programs start up and wait to take a lost worker's
+                      place.
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 0 and 10000
+                      rule: self >= 0 && self <= 10000
                   template:
                     description: >-
                       A pod template. Its first container runs the program; with no image, in Shoal's
@@ -176,9 +264,6 @@ spec:
                     - spec
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
-                    x-kubernetes-validations:
-                    - message: cannot change once the job exists; delete the job and apply it again
-                      rule: self == oldSelf
                 required:
                 - template
                 type: object
@@ -192,6 +277,19 @@ spec:
             required:
             - workers
             type: object
+            x-kubernetes-validations:
+            - fieldPath: .checkpoint
+              message: "needs storage, such as storage: {claimName: training}"
+              rule: "!has(self.checkpoint) || has(self.storage)"
+            - fieldPath: .storage
+              message: cannot change once the job exists; delete the job and apply it again
+              rule: has(self.storage) == has(oldSelf.storage)
+            - fieldPath: .checkpoint
+              message: cannot change once the job exists; delete the job and apply it again
+              rule: has(self.checkpoint) == has(oldSelf.checkpoint)
+            - fieldPath: .workers.template
+              message: can change only while the job is suspended
+              rule: oldSelf.suspend || self.workers.template == oldSelf.workers.template
           status:
             description: How the job stands.
             nullable: true
@@ -206,7 +304,7 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: Running, Succeeded and Failed.
+                description: Running, Suspended, Succeeded and Failed.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -253,6 +351,35 @@ spec:
                   - type
                   type: object
                 type: array
+              goodput:
+                description: >-
+                  The share of the time, since the first step began, that went into steps that
+                  were kept.
+                format: double
+                nullable: true
+                type: number
+              lastCheckpoint:
+                description: The newest durable checkpoint.
+                nullable: true
+                properties:
+                  step:
+                    format: int64
+                    type: integer
+                  time:
+                    description: >-
+                      Time is a wrapper around time.Time which supports correct marshaling to YAML
+                      and JSON.  Wrappers are provided for many of the factory methods that the time
+                      package offers.
+                    format: date-time
+                    type: string
+                  uri:
+                    description: What resumeFrom and `shoal export --from` take.
+                    type: string
+                required:
+                - step
+                - time
+                - uri
+                type: object
               lastFailure:
                 description: The first cause of the latest failure.
                 nullable: true
@@ -310,9 +437,15 @@ spec:
                 enum:
                 - Pending
                 - Running
+                - Suspended
                 - Succeeded
                 - Failed
                 type: string
+              readyStandbys:
+                default: 0
+                description: Pods whose workers are waiting to take a place.
+                format: int32
+                type: integer
               readyWorkers:
                 default: 0
                 description: Pods whose workers are at work.
@@ -337,6 +470,10 @@ spec:
                 default: ""
                 description: Selects the job's pods.
                 type: string
+              shoalImage:
+                description: The image that brings Shoal to the job's pods.
+                nullable: true
+                type: string
               startTime:
                 description: >-
                   Time is a wrapper around time.Time which supports correct marshaling to YAML
@@ -350,6 +487,10 @@ spec:
                 description: The last final step of an elastic program.
                 format: int64
                 type: integer
+              storageError:
+                description: What has gone wrong with storage since the last checkpoint.
+                nullable: true
+                type: string
               waitingFor:
                 description: What holds the job up, in one word, if anything does.
                 nullable: true

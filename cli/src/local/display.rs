@@ -74,13 +74,18 @@ impl Display {
         if self.sinks.quiet || status.phase.is_final() {
             return;
         }
-        events.iter().filter(|event| event.is_warning).for_each(|event| self.say(&event.note));
+        // Workers say for themselves what is wrong with storage.
+        events
+            .iter()
+            .filter(|event| event.is_warning && event.reason != "StorageFailed")
+            .for_each(|event| self.say(&event.note));
         let progress = view.map_or_else(String::new, |view| match view.step {
             0 => metrics(&view.metrics),
             step => format!("step {step}  {}", metrics(&view.metrics)),
         });
         let _ = self.updates.send(Update::Progress(format!("{}  {progress}", status.message)));
         let is_settled = (status.waiting_for.is_none() && status.ready_workers > 0)
+            || status.phase == Phase::Suspended
             || status.last_failure.is_some();
         if is_settled && self.shown != status.message {
             self.shown.clone_from(&status.message);

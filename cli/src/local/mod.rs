@@ -14,9 +14,9 @@ use std::time::Duration;
 use anyhow::Context;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use shoal_control::{ControlPlane, FileStore};
+use shoal_control::{ControlPlane, FileStore, View, Waiting};
 use shoal_core::env::{ControlAddress, Sharing};
-use shoal_crds::{Phase, TrainingJob, TrainingJobStatus};
+use shoal_crds::{Phase, Storage, TrainingJob, TrainingJobStatus};
 use shoal_plan::{Refusal, Seen};
 use shoal_transport::Key;
 use tokio::signal::unix::{SignalKind, signal};
@@ -25,18 +25,21 @@ use tokio::sync::Notify;
 use self::container::Container;
 use self::display::Display;
 use self::folder::Folder;
-pub use self::folder::{ROOT, latest_runs};
+pub use self::folder::{ROOT, folders, latest_runs, request};
 use self::pods::{Launcher, Pods};
 
 const TICK: Duration = Duration::from_millis(250);
 /// The most processes that a local job may ask for.
 const MOST_PROCESSES: u32 = 1024;
+/// The name of the claim that a run's own folder stands in for.
+pub const VOLUME: &str = "local";
 
 pub struct Options {
     /// The `shoal` command.
     pub program: PathBuf,
     pub root: PathBuf,
     pub transport: Transport,
+    pub resume: bool,
     /// Show only the workers' own output, and a failure.
     pub quiet: bool,
 }
@@ -56,16 +59,21 @@ pub struct Ending {
 }
 
 pub fn run(job: TrainingJob, options: &Options) -> anyhow::Result<Ending> {
-    let processes = job.spec.workers.replicas() * job.spec.workers.processes();
-    anyhow::ensure!(
-        processes <= MOST_PROCESSES,
-        "a local job may have {MOST_PROCESSES} processes, not {processes}"
-    );
+    check_size(&job)?;
     shoal_agent::process::adopt_orphans()
         .context("cannot become the reaper of the job's processes")?;
     let ending = crate::runtime()?.block_on(supervise(job, options));
     shoal_agent::process::end_descendants();
     ending
+}
+
+fn check_size(job: &TrainingJob) -> anyhow::Result<()> {
+    let processes = job.spec.workers.pods() * job.spec.workers.processes();
+    anyhow::ensure!(
+        processes <= MOST_PROCESSES,
+        "a local job may have {MOST_PROCESSES} processes, not {processes}"
+    );
+    Ok(())
 }
 
 async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<Ending> {
@@ -78,9 +86,18 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
     .map(signal);
     let (mut interrupt, mut terminate, mut hang_up, mut child) =
         (interrupt?, terminate?, hang_up?, child?);
-    let folder = Folder::create(&options.root, &options.program, &mut job)?;
+    let own_folder = || Storage { claim_name: Some(VOLUME.into()), ..Storage::default() };
+    let has_secret = job.spec.storage.get_or_insert_with(own_folder).secret_name.is_some();
+    let folder = Folder::create(&options.root, &options.program, &mut job, options.resume)?;
     let display = Display::new(options.quiet);
-    let container = Container::of(&job.spec.workers.template);
+    if options.resume && !folder.is_resumed {
+        display.say(&format!(
+            "no job named {} was run in this folder, so it starts afresh",
+            job.name_any()
+        ));
+    }
+    let mut container = Container::of(&job.spec.workers.template);
+    container.ignored.extend(has_secret.then(|| "storage.secretName".into()));
     if !container.ignored.is_empty() {
         display.say(&format!("ignoring what needs a cluster: {}", container.ignored.join(", ")));
     }
@@ -93,7 +110,8 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
         },
         key: plane.job_key(&job.uid().unwrap_or_default()),
         sharing: if options.transport == Transport::Shm { Sharing::Job } else { Sharing::Pod },
-        folder: folder.path.clone(),
+        folders: folders(&options.root, &job)?,
+        is_resumed: folder.is_resumed,
         sinks: display.sinks(),
         container,
     };
@@ -102,6 +120,7 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
     let mut run = Run {
         pods: Pods::new(launcher),
         refusal: None,
+        is_interrupted: false,
         job,
         plane,
         folder,
@@ -118,6 +137,7 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
             _ = tokio::time::timeout(TICK, changed.notified()) => continue,
         };
         if stopped_by.replace(stop).is_some() {
+            run.end_as_interrupted();
             break;
         }
         run.interrupt();
@@ -137,6 +157,7 @@ struct Run {
     plane: Arc<ControlPlane>,
     pods: Pods,
     refusal: Option<Refusal>,
+    is_interrupted: bool,
     folder: Folder,
     display: Display,
     changed: Arc<Notify>,
@@ -145,12 +166,18 @@ struct Run {
 impl Run {
     /// Observes, plans and applies. False once the job has ended and its pods are gone.
     async fn reconcile(&mut self) -> bool {
+        self.take_request();
         let pods = self.pods.observe().await;
         let (uid, changed) = (self.job.uid().unwrap_or_default(), self.changed.clone());
         let roster = shoal_plan::roster(&self.job, &pods);
         let control = self.plane.attend(&uid, roster, move || changed.notify_one()).view();
-        let seen =
-            Seen { pods: &pods, control, refusal: self.refusal.take(), now: Timestamp::now() };
+        let seen = Seen {
+            pods: &pods,
+            control,
+            refusal: self.refusal.take(),
+            image: None,
+            now: Timestamp::now(),
+        };
         let plan = shoal_plan::plan(&self.job, &seen);
         let view = seen.control.ok();
         for name in &plan.delete {
@@ -165,22 +192,58 @@ impl Run {
         if self.refusal.is_none() && !(plan.create.is_empty() && plan.delete.is_empty()) {
             self.changed.notify_one();
         }
+        let is_suspended = plan.status.phase == Phase::Suspended;
         self.set_status(plan.status);
+        if self.is_interrupted && is_suspended {
+            self.end_as_interrupted();
+        }
         !self.has_ended() || self.pods.any_left()
     }
 
+    fn take_request(&mut self) {
+        let Self { job, folder, is_interrupted, .. } = self;
+        folder.take_request(|wanted| {
+            (job.spec.workers, job.spec.suspend) =
+                (wanted.spec.workers, wanted.spec.suspend || *is_interrupted);
+            job.metadata.generation = job.metadata.generation.map(|generation| generation + 1);
+            // If this fails, so does the next change of status, which says so.
+            let _ = folder.save(job);
+        });
+    }
+
+    /// A job that has made steps is suspended first, so that `--resume` loses none.
     fn interrupt(&mut self) {
-        if !self.has_ended() {
-            self.display.say("stopping the workers; interrupt again to kill them");
-            let mut status = self.job.status.clone().unwrap_or_default();
-            // The status lags behind, and this is its last chance.
-            if let Some(Ok(view)) =
-                self.job.uid().and_then(|uid| self.plane.job(&uid)).map(|job| job.view())
-            {
-                (status.step, status.metrics) = (view.step as i64, view.metrics);
-            }
-            self.set_status(shoal_plan::failed(status, "Interrupted", Timestamp::now()));
+        if self.has_ended() {
+            return;
         }
+        if self.view().is_some_and(|view| view.step > 0 && view.waiting != Some(Waiting::Exit)) {
+            self.display.say("saving a checkpoint; interrupt again to kill the workers");
+            (self.is_interrupted, self.job.spec.suspend) = (true, true);
+        } else {
+            self.display.say("stopping the workers; interrupt again to kill them");
+            self.end_as_interrupted();
+        }
+    }
+
+    fn end_as_interrupted(&mut self) {
+        if self.has_ended() {
+            return;
+        }
+        let mut status = self.job.status.clone().unwrap_or_default();
+        // The status lags behind, and this is its last chance.
+        if let Some(view) = self.view() {
+            (status.step, status.metrics) = (view.step as i64, view.metrics);
+        }
+        let saved = status
+            .last_checkpoint
+            .as_ref()
+            .map(|last| format!("; --resume goes on from step {}", last.step));
+        let message = format!("Interrupted{}", saved.unwrap_or_default());
+        self.set_status(shoal_plan::failed(status, &message, Timestamp::now()));
+    }
+
+    fn view(&self) -> Option<View> {
+        self.plane.job(&self.job.uid()?)?.view().ok()
     }
 
     fn set_status(&mut self, status: TrainingJobStatus) {

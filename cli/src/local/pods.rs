@@ -1,7 +1,7 @@
 //! Pods as processes: each is an agent, and ends as a container would.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,8 @@ use shoal_agent::process;
 use shoal_control::Crash;
 use shoal_core::env::{self, ControlAddress, Sharing};
 use shoal_crds::TrainingJob;
-use shoal_plan::{NewPod, Pod, PodState, render};
+use shoal_plan::render::{self, Folders};
+use shoal_plan::{NewPod, Pod, PodState};
 use shoal_transport::Key;
 
 use super::container::Container;
@@ -27,7 +28,9 @@ pub struct Launcher {
     pub control: ControlAddress,
     pub key: Key,
     pub sharing: Sharing,
-    pub folder: PathBuf,
+    pub folders: Folders,
+    /// An earlier run may have left checkpoints.
+    pub is_resumed: bool,
     pub container: Container,
     pub sinks: Sinks,
 }
@@ -51,9 +54,11 @@ impl Pods {
     }
 
     pub fn create(&mut self, job: &TrainingJob, new: &NewPod) -> anyhow::Result<()> {
-        let Launcher { control, key, sharing, folder, container, sinks } = &self.launcher;
-        let settings =
-            render::pod_settings(job, new, control, *sharing, &folder.to_string_lossy()).to_env();
+        let Launcher { control, key, sharing, folders, is_resumed, container, sinks } =
+            &self.launcher;
+        let mut settings = render::pod_settings(job, new, control, *sharing, folders);
+        settings.storage.iter_mut().for_each(|storage| storage.is_used |= is_resumed);
+        let (settings, folder) = (settings.to_env(), Path::new(&folders.scratch));
         let mut env: HashMap<_, _> =
             settings.into_iter().map(|(name, value)| (name.into(), value)).collect();
         env.insert(env::POD_IP.into(), "127.0.0.1".into());

@@ -3,7 +3,6 @@
 //! Each step sums a fixed batch of samples, shared out among the ranks. After every change of
 //! membership the running total must be that of each sample counted once.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -23,6 +22,12 @@ struct Arguments {
     /// The size of the gradient and of the state, in numbers
     #[arg(long, default_value_t = 20_000)]
     len: usize,
+    /// Give each rank a checkpoint of its own, and check those too
+    #[arg(long)]
+    locals: bool,
+    /// Finish after this step
+    #[arg(long, default_value_t = u64::MAX)]
+    steps: u64,
     /// What the last rank does in step 5
     #[arg(long)]
     fault: Option<Fault>,
@@ -48,7 +53,14 @@ fn train(world: &mut World, arguments: &Arguments) -> Result<(), Error> {
     // A call outside any step must not upset recovery.
     let (rank, size) = (world.rank() as u64, world.allgather(&[0u8])?.len() as u64);
     let mut gradient = world.empty::<u64>(arguments.len + 1)?;
-    for step in done + 1.. {
+    if let Some(local) = world.load_local().filter(|_| arguments.locals) {
+        let [owner, step]: [u64; 2] = bytemuck::pod_read_unaligned(local);
+        assert!(owner == rank && step <= done, "wrong state of rank {rank}'s own");
+        world.print(format_args!("rank {rank} has its own state, {} steps old", done - step));
+    } else if arguments.locals && done > 0 {
+        world.print(format_args!("rank {rank} has no state of its own"));
+    }
+    for step in done + 1..=arguments.steps {
         let (began, samples) = (seconds(), (step - 1) * BATCH);
         assert!(
             state.len() == arguments.len
@@ -74,13 +86,15 @@ fn train(world: &mut World, arguments: &Arguments) -> Result<(), Error> {
             std::process::id(),
             seconds()
         );
-        let _ = writeln!(std::io::stdout(), "{line}{}", if reduced.is_ok() { "" } else { " lost" });
+        world.print(format_args!("{line}{}", if reduced.is_ok() { "" } else { " lost" }));
         reduced?;
         if gradient[0] > 0 {
             break;
         }
         state.iter_mut().zip(&gradient[1..]).for_each(|(total, sum)| *total += sum);
-        world.checkpoint(bytemuck::cast_slice(&state))?;
+        let own = [rank, step];
+        let own = arguments.locals.then(|| bytemuck::bytes_of(&own));
+        world.checkpoint_parts(&[bytemuck::cast_slice(&state)], own)?;
     }
     Ok(())
 }

@@ -1,6 +1,9 @@
 //! Jobs under `shoal run`, with real processes, sockets and signals.
 
 mod classify;
+mod durable;
 mod failures;
+mod injected;
 mod processes;
 mod recovery;
+mod sizes;

@@ -11,9 +11,9 @@ use serde_json::json;
 use shoal_e2e::local::{Run, send};
 use shoal_e2e::until;
 
-const TRANSPORTS: [&str; 2] = ["--transport shm", "--transport tcp"];
+pub const TRANSPORTS: [&str; 2] = ["--transport shm", "--transport tcp"];
 
-fn running(replicas: u32, min: u32, words: &str) -> Run {
+pub fn running(replicas: u32, min: u32, words: &str) -> Run {
     let policy = json!({"heartbeatTimeoutSeconds": 3});
     let run = Run::probe(
         json!({"workers": {"replicas": replicas, "minReplicas": min}, "failurePolicy": policy}),
@@ -24,7 +24,7 @@ fn running(replicas: u32, min: u32, words: &str) -> Run {
 }
 
 /// The most steps that any one process did more than once.
-fn most_repeated(run: &Run) -> usize {
+pub fn most_repeated(run: &Run) -> usize {
     let mut by_process = BTreeMap::<_, Vec<_>>::new();
     run.steps().iter().for_each(|step| by_process.entry(step.pid).or_default().push(step.number));
     let repeats = |steps: &Vec<u64>| {
@@ -33,7 +33,7 @@ fn most_repeated(run: &Run) -> usize {
     by_process.values().map(repeats).max().unwrap()
 }
 
-fn started_once(run: &Run) -> bool {
+pub fn started_once(run: &Run) -> bool {
     let steps = run.steps();
     let late = steps.iter().position(|step| step.number > 3).unwrap();
     // Lines of different pods may pass each other, so the first step is told by its size.
@@ -58,7 +58,7 @@ fn killing_any_rank_costs_at_most_one_step() {
     }
 }
 
-fn kill_and_await_return(run: &Run, victims: &[u32], size: u32) {
+pub fn kill_and_await_return(run: &Run, victims: &[u32], size: u32) {
     let pids: Vec<_> = victims.iter().map(|&index| run.worker(index)).collect();
     pids.iter().for_each(|&pid| send(pid, Signal::KILL));
     await_return(run, victims.iter().copied().zip(pids), size);
@@ -87,6 +87,8 @@ fn survivors_below_the_minimum_keep_their_state_for_the_replacements() {
 #[test]
 fn with_no_donor_the_job_starts_again() {
     let mut run = running(2, 2, "");
+    // Or else the second might save the state in the instant that it outlives the first.
+    (0..2).for_each(|index| send(run.worker(index), Signal::STOP));
     kill_and_await_return(&run, &[0, 1], 2);
     run.finish();
     assert!(!started_once(&run));

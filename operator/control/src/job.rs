@@ -92,8 +92,12 @@ impl Job {
                 self.announce(stored);
                 continue;
             }
-            let view =
-                self.view().ok().map(|view| View { step: 0, metrics: <_>::default(), ..view });
+            let view = self.view().ok().map(|view| View {
+                step: 0,
+                goodput: None,
+                metrics: <_>::default(),
+                ..view
+            });
             if std::mem::replace(&mut shown, view) != shown {
                 changed();
             }

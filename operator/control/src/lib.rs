@@ -21,7 +21,7 @@ mod view;
 pub use job::Job;
 pub use machine::Machine;
 pub use plane::ControlPlane;
-pub use record::{Failure, Ledger, Outcome, Record};
+pub use record::{Failure, Ledger, Outcome, Record, TimeSpent};
 pub use roster::{Crash, PodFacts, Roster};
 pub use store::{FileStore, Store, StoreError, Stored};
 pub use view::{View, Waiting};

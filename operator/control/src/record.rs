@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use shoal_core::{Metrics, Orders, WorkerId};
+use shoal_core::{Metrics, Orders, Saved, WorkerId};
 
 use crate::StoreError;
 
@@ -25,6 +25,8 @@ pub struct Ledger {
     pub restarts: u32,
     pub recoveries: u32,
     pub lost_steps: u64,
+    pub time: TimeSpent,
+    pub checkpoint: Option<Saved>,
     pub last_failure: Option<Failure>,
     /// Failures since the job last got past `failed_at_step`.
     pub failures: u32,
@@ -40,6 +42,17 @@ pub struct Ledger {
     pub accusations: Vec<(WorkerId, WorkerId)>,
     /// Links between live workers that failed in the epoch before the current one.
     pub strikes: Vec<(WorkerId, WorkerId)>,
+}
+
+/// Where the time went, up to the start of the last started epoch.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct TimeSpent {
+    pub useful_seconds: f64,
+    pub wasted_seconds: f64,
+    /// The steps that the useful time made.
+    pub steps: u64,
+    /// The step that the epoch began from. Nothing once its time has been counted too.
+    pub from_step: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]

@@ -7,6 +7,8 @@ pub struct Roster {
     pub replicas: u32,
     pub min_replicas: u32,
     pub processes: u32,
+    pub has_storage: bool,
+    pub suspended: bool,
     pub max_restarts: u32,
     pub heartbeat_timeout: Duration,
     /// The count in the job's status, which outlasts the store.

@@ -30,7 +30,7 @@ pub trait Store: Send + Sync {
 pub struct FileStore(pub PathBuf);
 
 impl FileStore {
-    fn path(&self, uid: &str) -> PathBuf {
+    pub fn path(&self, uid: &str) -> PathBuf {
         self.0.join(format!("control-{uid}.json"))
     }
 }

@@ -17,7 +17,11 @@ pub struct View {
     pub waiting: Option<Waiting>,
     /// Pods whose workers are at work.
     pub ready: u32,
+    /// Pods whose workers have joined, and are not needed yet.
+    pub standing_by: u32,
     pub step: u64,
+    pub goodput: Option<f64>,
+    pub storage_trouble: Option<String>,
     pub metrics: Metrics,
     /// Pods that are on their way out, to be deleted and replaced.
     pub retired: BTreeSet<String>,
@@ -42,6 +46,12 @@ pub enum Waiting {
     Heartbeats,
     /// The last step is final.
     Exit,
+    /// The job is being suspended, or is about to fail, and its state is being saved.
+    Checkpoint,
+    /// A checkpoint to go on from cannot be read, or the last one cannot be written.
+    Storage,
+    /// The job is suspended, and has nowhere but its pods to keep its state.
+    Resume,
     Store(String),
 }
 
@@ -55,6 +65,9 @@ impl Waiting {
             Self::State => "State",
             Self::Heartbeats => "Heartbeats",
             Self::Exit => "Exit",
+            Self::Checkpoint => "Checkpoint",
+            Self::Storage => "Storage",
+            Self::Resume => "Resume",
             Self::Store(_) => "Store",
         }
     }
@@ -71,6 +84,11 @@ impl fmt::Display for Waiting {
             Self::State => f.write_str("Workers are agreeing on the state to go on from"),
             Self::Heartbeats => f.write_str("Waiting for the pods' heartbeats"),
             Self::Exit => f.write_str("The last step is done; waiting for the programs to exit"),
+            Self::Checkpoint => f.write_str("Saving a checkpoint before stopping"),
+            Self::Storage => f.write_str("Waiting for storage"),
+            Self::Resume => f.write_str(
+                "Suspended. The pods stay, because the job has no storage and they hold its state",
+            ),
             Self::Store(error) => write!(f, "Waiting for the control plane's store: {error}"),
         }
     }

@@ -60,6 +60,10 @@ impl Metrics {
         let wanted = gauge("shoal_job_replicas", "Pods that the job asks for", &[])?;
         let ready = gauge("shoal_job_ready_workers", "Pods whose workers are at work", &[])?;
         let epoch = gauge("shoal_job_epoch", "The number of the current membership", &[])?;
+        let standbys = gauge("shoal_job_ready_standbys", "Pods that wait to take a place", &[])?;
+        let goodput = gauge("shoal_job_goodput", "The share of the time spent on kept steps", &[])?;
+        let saved = gauge("shoal_job_checkpoint_step", "The last durable checkpoint's step", &[])?;
+        let saved_at = gauge("shoal_job_checkpoint_timestamp_seconds", "When it was written", &[])?;
         let reported =
             gauge("shoal_job_metric", "A number that the program reported", &["metric"])?;
         let restarts =
@@ -75,6 +79,11 @@ impl Metrics {
             }
             wanted.with_label_values(&own).set(job.spec.workers.replicas.into());
             ready.with_label_values(&own).set(status.ready_workers.into());
+            standbys.with_label_values(&own).set(status.ready_standbys.into());
+            if let Some(last) = &status.last_checkpoint {
+                saved.with_label_values(&own).set(last.step as f64);
+                saved_at.with_label_values(&own).set(last.time.0.as_second() as f64);
+            }
             restarts.with_label_values(&own).inc_by(status.restarts.max(0).into());
             recoveries.with_label_values(&own).inc_by(status.recoveries.max(0).into());
             lost.with_label_values(&own).inc_by(status.lost_steps.max(0) as f64);
@@ -83,6 +92,9 @@ impl Metrics {
             let live = live.filter(|view| !view.listening && !status.phase.is_final());
             if let Some(view) = &live {
                 epoch.with_label_values(&own).set(view.epoch.0 as f64);
+            }
+            if let Some(share) = live.as_ref().and_then(|view| view.goodput).or(status.goodput) {
+                goodput.with_label_values(&own).set(share);
             }
             step.with_label_values(&own)
                 .set(live.as_ref().map_or(status.step as f64, |view| view.step as f64));

@@ -13,7 +13,7 @@ use kube::runtime::events::{Event, EventType, Recorder};
 use kube::runtime::reflector::ObjectRef;
 use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
-use shoal_crds::TrainingJob;
+use shoal_crds::{Phase, TrainingJob};
 use shoal_plan::{NewPod, PROGRESS_EVERY, Plan, Pod, Refusal, Seen, names, render};
 
 use crate::controller::{Operator, recorder};
@@ -68,9 +68,9 @@ impl Reconciler<'_> {
             cleared?;
             plan = self.plan();
         }
-        let finished = plan.status.phase.is_final();
+        let at_rest = plan.status.phase.is_final() || plan.status.phase == Phase::Suspended;
         self.write_status(plan).await?;
-        Ok(if finished { Action::await_change() } else { Action::requeue(PROGRESS_EVERY) })
+        Ok(if at_rest { Action::await_change() } else { Action::requeue(PROGRESS_EVERY) })
     }
 
     fn plan(&self) -> Plan {
@@ -95,7 +95,16 @@ impl Reconciler<'_> {
             refusals.remove(uid);
         }
         drop(refusals);
-        shoal_plan::plan(job, &Seen { pods: &pods, control, refusal, now: Timestamp::now() })
+        shoal_plan::plan(
+            job,
+            &Seen {
+                pods: &pods,
+                control,
+                refusal,
+                image: Some(&operator.site.image),
+                now: Timestamp::now(),
+            },
+        )
     }
 
     /// A refusal is kept for the next plan, which shows it in the status.

@@ -5,6 +5,7 @@
 //! pods ─▶ roster() ─▶ control plane ─▶ View ─▶ plan() ─▶ pods to create and delete, status, events
 //! ```
 
+mod edit;
 pub mod names;
 mod observe;
 mod plan;

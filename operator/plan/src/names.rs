@@ -20,6 +20,15 @@ pub fn pod(job: &TrainingJob, index: u32, nonce: &str) -> String {
     with_suffix(job, &format!("-{index}-{}", &unique[..5]))
 }
 
+pub fn visitor(job: &TrainingJob, nonce: &str) -> String {
+    with_suffix(job, &format!("-export-{}", &digest(nonce)[..5]))
+}
+
+/// The job's folder in storage. A name that is used again neither resumes nor overwrites.
+pub fn folder(job: &TrainingJob) -> String {
+    format!("{}-{}", job_label(job), job.uid().unwrap_or_default())
+}
+
 /// The name changes with the key, so that a Secret never has to be read or updated.
 pub fn secret(job: &TrainingJob, public_key: &str) -> String {
     with_suffix(job, &format!("-key-{}", &digest(public_key)[..10]))

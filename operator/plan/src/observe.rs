@@ -83,6 +83,14 @@ impl Pod {
     }
 }
 
+impl PodState {
+    /// Of a pod with one container.
+    pub fn of(pod: &k8s::Pod) -> Self {
+        let status = pod.status.clone().unwrap_or_default();
+        state(&status, status.container_statuses.iter().flatten().next())
+    }
+}
+
 fn state(status: &k8s::PodStatus, main: Option<&ContainerStatus>) -> PodState {
     let failed = status.phase.as_deref() == Some("Failed");
     let disruption = condition(status, "DisruptionTarget").filter(|found| found.status == "True");

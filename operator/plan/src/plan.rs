@@ -19,6 +19,8 @@ pub struct Seen<'a> {
     pub control: Result<View, Option<Waiting>>,
     /// The last attempt to create a pod was refused, and it is too soon for another.
     pub refusal: Option<Refusal>,
+    /// Shoal's own, on a cluster.
+    pub image: Option<&'a str>,
     pub now: Timestamp,
 }
 
@@ -68,7 +70,7 @@ pub fn roster(job: &TrainingJob, pods: &[Pod]) -> Roster {
     let facts = |pod: &Pod| PodFacts {
         index: pod.index,
         running: pod.state == PodState::Running,
-        leaving: pod.deleting || pod.index >= workers.replicas(),
+        leaving: pod.deleting || pod.index >= workers.pods(),
         doubted: pod.doubted,
         crash: if let PodState::Crashed(crash) = &pod.state { Some(crash.clone()) } else { None },
     };
@@ -77,6 +79,8 @@ pub fn roster(job: &TrainingJob, pods: &[Pod]) -> Roster {
         replicas: workers.replicas(),
         min_replicas: workers.min_replicas(),
         processes: workers.processes(),
+        has_storage: job.spec.storage.is_some(),
+        suspended: job.spec.suspend,
         max_restarts: policy.max_restarts.unsigned_abs(),
         heartbeat_timeout: Duration::from_secs(
             policy.heartbeat_timeout_seconds.unsigned_abs().into(),
@@ -114,7 +118,7 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
     {
         plan.delete = names(&|pod| surplus.contains(&pod.name));
         let (avoid, nonce) = (lost_nodes(seen), seen.now.to_string());
-        plan.create = (0..job.spec.workers.replicas())
+        plan.create = (0..if job.spec.suspend { 0 } else { job.spec.workers.pods() })
             .filter(|index| !placed.contains_key(index) && seen.refusal.is_none())
             .map(|index| NewPod {
                 name: names::pod(job, index, &nonce),
@@ -137,7 +141,7 @@ fn place<'a>(job: &TrainingJob, seen: &Seen<'a>) -> (BTreeMap<u32, &'a Pod>, BTr
         let retired = seen.control.as_ref().is_ok_and(|view| view.retired.contains(&pod.name));
         let ended =
             matches!(pod.state, PodState::Ended(_)) && seen.now >= pod.created + SHORTEST_LIFE;
-        let unwanted = pod.index >= job.spec.workers.replicas() || placed.contains_key(&pod.index);
+        let unwanted = pod.index >= job.spec.workers.pods() || placed.contains_key(&pod.index);
         // It waits on a node that has since died, or for want of one that has since come back.
         let stranded = matches!(pod.state, PodState::Pending(_))
             && match &pod.node {

@@ -4,16 +4,21 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use kube::{Resource, ResourceExt};
-use serde_json::{Map, Value, json};
-use shoal_core::env::{self, ControlAddress, PodSettings, Sharing};
+use serde_json::{Value, json};
+use shoal_core::env::{self, ControlAddress, PodSettings, S3Settings, Sharing, StorageSettings};
 use shoal_crds::TrainingJob;
 
+use crate::edit::{default, entry, prepend, set};
 use crate::{NewPod, names};
 
 /// Selects every pod that Shoal made.
 pub const MANAGED: (&str, &str) = ("app.kubernetes.io/managed-by", "shoal");
 const AGENT_IN_IMAGE: &str = "/usr/local/bin/shoal-agent";
 const SCRATCH: &str = "/.shoal";
+/// Where a pod has the job's volume.
+const VOLUME: &str = "/shoal-storage";
+/// The user and group of Shoal's image.
+const USER: u32 = 65532;
 const KEY_FIELD: &str = "key";
 
 /// What an installation of Shoal adds to every pod.
@@ -24,13 +29,48 @@ pub struct Site {
     pub control: ControlAddress,
 }
 
+/// A pod's folders, as its processes see them.
+pub struct Folders {
+    pub scratch: String,
+    /// The job's own, on its volume.
+    pub on_volume: String,
+    /// What a relative `resumeFrom` starts from.
+    pub base: String,
+}
+
+impl Folders {
+    pub fn in_cluster(job: &TrainingJob) -> Self {
+        let on_volume = format!("{VOLUME}/{}", names::folder(job));
+        Self { scratch: SCRATCH.into(), on_volume, base: VOLUME.into() }
+    }
+}
+
+pub fn storage_settings(job: &TrainingJob, folders: &Folders) -> Option<StorageSettings> {
+    let (storage, checkpoint) =
+        (job.spec.storage.clone()?, job.spec.checkpoint.clone().unwrap_or_default());
+    let in_bucket = |uri: String| format!("{}/{}", uri.trim_end_matches('/'), names::folder(job));
+    let whole = |from: String| match from.starts_with('/') || from.contains("://") {
+        true => from,
+        false => format!("{}/{from}", folders.base),
+    };
+    Some(StorageSettings {
+        uri: storage.uri.map_or_else(|| folders.on_volume.clone(), in_bucket),
+        s3: S3Settings { endpoint: storage.endpoint, region: storage.region },
+        every: Duration::from_secs(checkpoint.every_seconds.unsigned_abs().into()),
+        keep: checkpoint.keep.unsigned_abs() as usize,
+        resume_from: checkpoint.resume_from.map(whole),
+        is_used: job.status.as_ref().is_some_and(|status| status.last_checkpoint.is_some()),
+    })
+}
+
 pub fn pod_settings(
     job: &TrainingJob,
     pod: &NewPod,
     control: &ControlAddress,
     sharing: Sharing,
-    scratch: &str,
+    folders: &Folders,
 ) -> PodSettings {
+    let has_volume = job.spec.storage.as_ref().is_some_and(|storage| storage.claim_name.is_some());
     let policy = &job.spec.failure_policy;
     let seconds = |count: i32| Duration::from_secs(count.unsigned_abs().into());
     PodSettings {
@@ -45,7 +85,12 @@ pub fn pod_settings(
         encrypt: job.spec.network.encryption,
         control: control.clone(),
         sharing,
-        scratch: scratch.into(),
+        scratch: folders.scratch.clone(),
+        output_dir: format!(
+            "{}/output",
+            if has_volume { &folders.on_volume } else { &folders.scratch }
+        ),
+        storage: storage_settings(job, folders),
     }
 }
 
@@ -71,12 +116,7 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
     let in_own_image = json!({
         "image": site.image,
         "imagePullPolicy": site.pull_policy,
-        "securityContext": {
-            "allowPrivilegeEscalation": false,
-            "capabilities": {"drop": ["ALL"]},
-            "runAsNonRoot": template.0["spec"]["securityContext"]["runAsUser"] != 0,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": restricted(job),
     });
     let scratch = json!({"name": "shoal", "mountPath": SCRATCH});
     let agent = if own_image { AGENT_IN_IMAGE.into() } else { format!("{SCRATCH}/shoal-agent") };
@@ -99,6 +139,7 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
     prepend(&mut main, &["env"], agent_env(job, new, site, secret));
     prepend(&mut main, &["volumeMounts"], [scratch]);
     prepend(&mut pod, &["spec", "volumes"], [json!({"name": "shoal", "emptyDir": {}})]);
+    attach_storage(job, &mut pod, &mut main, own_image);
     // A container's own /dev/shm holds 64 MiB, which PyTorch's data loaders soon fill.
     let mounts = main["volumeMounts"].as_array().into_iter().flatten();
     let mut paths = mounts.filter_map(|mount| mount["mountPath"].as_str());
@@ -132,6 +173,72 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
     pod
 }
 
+/// A pod in Shoal's `image` that has the job's storage and only waits, for `shoal export` to run in.
+pub fn visitor(job: &TrainingJob, image: &str, name: &str) -> Value {
+    let theirs = &job.spec.workers.template.0["spec"];
+    let mut main = json!({
+        "name": "main",
+        "image": image,
+        "command": ["sh", "-c", "read never"],
+        "stdin": true,
+        "securityContext": restricted(job),
+        "resources": {},
+    });
+    // It reads a whole checkpoint, which fits wherever a worker does.
+    for (kind, name) in
+        ["requests", "limits"].into_iter().flat_map(|kind| [(kind, "cpu"), (kind, "memory")])
+    {
+        let amount = &job.spec.workers.template.main()["resources"][kind][name];
+        if !amount.is_null() {
+            set(&mut main, &["resources", kind, name], amount.clone());
+        }
+    }
+    let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": {
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": 6 * 3600,
+        "terminationGracePeriodSeconds": 1,
+    }});
+    for field in ["securityContext", "serviceAccountName", "imagePullSecrets", "tolerations"] {
+        pod["spec"][field] = theirs[field].clone();
+    }
+    attach_storage(job, &mut pod, &mut main, false);
+    pod["spec"]["containers"] = json!([main]);
+    pod["metadata"] = json!({"name": name, "namespace": job.namespace()});
+    pod
+}
+
+fn restricted(job: &TrainingJob) -> Value {
+    json!({
+        "allowPrivilegeEscalation": false,
+        "capabilities": {"drop": ["ALL"]},
+        "runAsNonRoot": job.spec.workers.template.0["spec"]["securityContext"]["runAsUser"] != 0,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    })
+}
+
+/// With `take_over`, a new volume, which only root could write to, is given to Shoal's user.
+fn attach_storage(job: &TrainingJob, pod: &mut Value, main: &mut Value, take_over: bool) {
+    let Some(storage) = &job.spec.storage else { return };
+    if let Some(secret) = &storage.secret_name {
+        prepend(main, &["envFrom"], [json!({"secretRef": {"name": secret}})]);
+    }
+    let Some(claim) = &storage.claim_name else { return };
+    // The kubelet cannot start a pod that names one claim in two volumes.
+    let mut volumes = pod["spec"]["volumes"].as_array().into_iter().flatten();
+    let theirs = volumes.find(|volume| volume["persistentVolumeClaim"]["claimName"] == **claim);
+    let name =
+        theirs.map(|volume| volume["name"].clone()).unwrap_or_else(|| "shoal-storage".into());
+    if theirs.is_none() {
+        let volume = json!({"name": name, "persistentVolumeClaim": {"claimName": claim}});
+        prepend(pod, &["spec", "volumes"], [volume]);
+    }
+    prepend(main, &["volumeMounts"], [json!({"name": name, "mountPath": VOLUME})]);
+    if take_over {
+        default(pod, &["spec", "securityContext", "fsGroup"], USER);
+        default(pod, &["spec", "securityContext", "fsGroupChangePolicy"], "OnRootMismatch");
+    }
+}
+
 /// A preference would not do: spreading and free resources both favour the node that just died.
 fn keep_off(pod: &mut Value, nodes: &BTreeSet<String>) {
     let listed: Vec<_> = nodes.iter().map(String::as_str).collect();
@@ -163,8 +270,10 @@ fn installer_resources(main: &Value) -> Value {
 
 /// These come first, so that the user's variables can refer to them.
 fn agent_env(job: &TrainingJob, pod: &NewPod, site: &Site, secret: &str) -> Vec<Value> {
-    let settings = pod_settings(job, pod, &site.control, Sharing::Pod, SCRATCH).to_env();
-    let plain = settings.into_iter().map(|(name, value)| json!({"name": name, "value": value}));
+    let settings = pod_settings(job, pod, &site.control, Sharing::Pod, &Folders::in_cluster(job));
+    // The kubelet would expand $(NAME) in a user's text.
+    let plain = settings.to_env().into_iter();
+    let plain = plain.map(|(name, value)| json!({"name": name, "value": value.replace('$', "$$")}));
     let referred = [
         json!({"name": env::POD_IP, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}),
         json!({"name": env::KEY, "valueFrom": {"secretKeyRef": {"name": secret, "key": KEY_FIELD}}}),
@@ -179,33 +288,4 @@ fn adopt(object: &mut Value, job: &TrainingJob, name: &str) {
     set(object, &["metadata", "ownerReferences"], json!([job.controller_owner_ref(&())]));
     set(object, &["metadata", "labels", names::JOB_LABEL], names::job_label(job));
     set(object, &["metadata", "labels", MANAGED.0], MANAGED.1);
-}
-
-/// The value at `path`, which is made null if absent. Nothing if the way leads through a non-object.
-fn entry<'a>(root: &'a mut Value, path: &[&str]) -> Option<&'a mut Value> {
-    path.iter().try_fold(root, |value, &key| {
-        if value.is_null() {
-            *value = Map::new().into();
-        }
-        Some(value.as_object_mut()?.entry(key).or_insert(Value::Null))
-    })
-}
-
-fn set(root: &mut Value, path: &[&str], value: impl Into<Value>) {
-    if let Some(entry) = entry(root, path) {
-        *entry = value.into();
-    }
-}
-
-fn default(root: &mut Value, path: &[&str], value: impl Into<Value>) {
-    if let Some(entry) = entry(root, path).filter(|entry| entry.is_null()) {
-        *entry = value.into();
-    }
-}
-
-fn prepend(root: &mut Value, path: &[&str], items: impl IntoIterator<Item = Value>) {
-    default(root, path, json!([]));
-    if let Some(Value::Array(list)) = entry(root, path) {
-        list.splice(..0, items);
-    }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use shoal_control::{Failure, Outcome, View, Waiting};
-use shoal_crds::{LastFailure, Phase, TrainingJob, TrainingJobStatus};
+use shoal_crds::{LastCheckpoint, LastFailure, Phase, TrainingJob, TrainingJobStatus};
 
 use crate::{Pod, PodState, Seen, names, template_mistake};
 
@@ -33,32 +33,39 @@ pub(crate) fn next(
         Ok(view) => view.listening && view.waiting.is_none(),
         Err(trouble) => trouble.is_none(),
     };
-    if old.phase.is_final() || (is_learning && old.phase == Phase::Running) {
+    if old.phase.is_final() || (is_learning && old.phase != Phase::Pending) {
         return old;
     }
     let now = whole_seconds(seen.now);
     let mut status = TrainingJobStatus {
-        replicas: placed.len() as i32,
+        replicas: (placed.len() as i32).min(job.spec.workers.replicas),
+        shoal_image: seen.image.map(Into::into),
         observed_generation: job.metadata.generation.unwrap_or_default(),
         selector: format!("{}={}", names::JOB_LABEL, names::job_label(job)),
         ..old.clone()
     };
     if let Ok(view @ View { listening: false, .. }) = &seen.control {
-        copy_figures(&mut status, view);
+        copy_figures(&mut status, view, &now);
     }
     describe(&mut status, job, seen, placed);
     stamp(&mut status, &now);
-    if (status.step, &status.metrics) == (old.step, &old.metrics) {
-        return status;
-    }
+    let without_progress = TrainingJobStatus {
+        step: old.step,
+        metrics: old.metrics.clone(),
+        goodput: old.goodput,
+        ..status.clone()
+    };
+    let has_progressed = (status.step, &status.metrics) != (old.step, &old.metrics);
     let is_recent =
         old.last_progress_time.as_ref().is_some_and(|time| now.0 < time.0 + PROGRESS_EVERY);
-    let without_progress =
-        TrainingJobStatus { step: old.step, metrics: old.metrics.clone(), ..status.clone() };
-    if is_recent && without_progress == old {
+    // A stalled job's goodput falls for ever, and that alone is not worth a write.
+    if without_progress == old && (is_recent || !has_progressed) {
         return old;
     }
-    TrainingJobStatus { last_progress_time: Some(now), ..status }
+    TrainingJobStatus {
+        last_progress_time: has_progressed.then_some(now).or(old.last_progress_time),
+        ..status
+    }
 }
 
 /// The status of a job that something other than its program has ended.
@@ -80,20 +87,28 @@ fn whole_seconds(time: Timestamp) -> Time {
 
 /// Fills in what follows from the phase.
 fn stamp(status: &mut TrainingJobStatus, now: &Time) {
-    if status.phase != Phase::Pending {
+    if !matches!(status.phase, Phase::Pending | Phase::Suspended) {
         status.start_time.get_or_insert(now.clone());
     }
     if status.phase.is_final() {
         (status.completion_time, status.ready_workers, status.replicas) = (Some(now.clone()), 0, 0);
+        status.ready_standbys = 0;
     }
     status.conditions = conditions(status, now);
 }
 
-fn copy_figures(status: &mut TrainingJobStatus, view: &View) {
+fn copy_figures(status: &mut TrainingJobStatus, view: &View, now: &Time) {
     let signed = |count: u64| i64::try_from(count).unwrap_or(i64::MAX);
     let ledger = &view.ledger;
     (status.step, status.metrics) = (signed(view.step), view.metrics.clone());
-    status.ready_workers = view.ready as i32;
+    (status.ready_workers, status.ready_standbys) = (view.ready as i32, view.standing_by as i32);
+    status.goodput = view.goodput.map(|share| (share * 1e3).round() / 1e3).or(status.goodput);
+    status.storage_error.clone_from(&view.storage_trouble);
+    let known = status.last_checkpoint.as_ref().map(|last| &last.uri);
+    if let Some(saved) = ledger.checkpoint.as_ref().filter(|saved| Some(&saved.uri) != known) {
+        let (step, uri, time) = (signed(saved.step), saved.uri.clone(), now.clone());
+        status.last_checkpoint = Some(LastCheckpoint { step, uri, time });
+    }
     // A store that was lost starts these again from zero.
     status.restarts = status.restarts.max(ledger.restarts as i32);
     status.recoveries = status.recoveries.max(ledger.recoveries as i32);
@@ -103,9 +118,8 @@ fn copy_figures(status: &mut TrainingJobStatus, view: &View) {
         status.last_failure =
             Some(LastFailure { pod, local_rank, reason, log, step: signed(step) });
     }
-    if view.launched {
-        status.phase = Phase::Running;
-    }
+    let has_run = view.launched || status.start_time.is_some();
+    status.phase = if has_run { Phase::Running } else { Phase::Pending };
 }
 
 /// Sets the final phase if there is one, the message, and what the job waits for.
@@ -129,12 +143,14 @@ fn describe(
     let starting =
         (status.phase == Phase::Pending).then_some(Waiting::Workers { have, need: replicas });
     let waiting = waiting.or(starting);
+    let is_suspended = job.spec.suspend && (placed.is_empty() || waiting == Some(Waiting::Resume));
     status.waiting_for = None;
     match (outcome, mistake) {
         (Some(Outcome::Succeeded), _) => {
             status.phase = Phase::Succeeded;
             status.message = match status.step {
                 0 => "Finished".into(),
+                1 => "Finished after 1 step".into(),
                 step => format!("Finished after {step} steps"),
             };
         }
@@ -157,6 +173,14 @@ fn describe(
             (status.phase, status.message) =
                 (Phase::Failed, format!("The pod template is invalid: {mistake}"));
         }
+        (None, None) if is_suspended => {
+            (status.phase, status.ready_workers) = (Phase::Suspended, 0);
+            status.message = match (waiting, &status.last_checkpoint) {
+                (Some(Waiting::Resume), _) => Waiting::Resume.to_string(),
+                (_, Some(last)) => format!("Suspended, with a checkpoint of step {}", last.step),
+                _ => "Suspended".into(),
+            };
+        }
         (None, None) => {
             status.waiting_for = waiting.as_ref().map(|waiting| waiting.name().into());
             let state = match (waiting, status.ready_workers) {
@@ -166,11 +190,16 @@ fn describe(
                 (None, ready) if ready >= replicas as i32 => format!("Running on {ready} pods"),
                 (None, ready) => format!("Running on {ready} of {replicas} pods"),
             };
-            status.message = [Some(state), template_mistake(job), obstacle(seen, placed)]
-                .into_iter()
-                .flatten()
-                .collect::<Vec<_>>()
-                .join(". ");
+            status.message = [
+                Some(state),
+                template_mistake(job),
+                obstacle(seen, placed),
+                status.storage_error.clone(),
+            ]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(". ");
         }
     }
 }
@@ -217,7 +246,7 @@ fn conditions(status: &TrainingJobStatus, now: &Time) -> Vec<Condition> {
             type_,
         }
     };
-    [Phase::Running, Phase::Succeeded, Phase::Failed].map(condition).into()
+    [Phase::Running, Phase::Suspended, Phase::Succeeded, Phase::Failed].map(condition).into()
 }
 
 pub(crate) fn events(old: Option<&TrainingJobStatus>, new: &TrainingJobStatus) -> Vec<Event> {
@@ -227,6 +256,13 @@ pub(crate) fn events(old: Option<&TrainingJobStatus>, new: &TrainingJobStatus) -
         |is_warning, reason, note: String| events.push(Event { is_warning, reason, note });
     if old.phase == Phase::Pending && new.phase == Phase::Running {
         add(false, "Started", "The workers have started".into());
+    }
+    if (old.phase == Phase::Suspended) != (new.phase == Phase::Suspended) && !new.phase.is_final() {
+        let reason = if new.phase == Phase::Suspended { "Suspended" } else { "Resumed" };
+        add(false, reason, new.message.clone());
+    }
+    if let (None, Some(error)) = (&old.storage_error, &new.storage_error) {
+        add(true, "StorageFailed", error.clone());
     }
     let is_new = new.last_failure != old.last_failure || new.restarts > old.restarts;
     if let Some(failure) = new.last_failure.as_ref().filter(|_| is_new) {
@@ -243,7 +279,7 @@ pub(crate) fn events(old: Option<&TrainingJobStatus>, new: &TrainingJobStatus) -
     if new.ready_workers != old.ready_workers
         && old.step > 0
         && is_planned
-        && !new.phase.is_final()
+        && (old.phase, new.phase) == (Phase::Running, Phase::Running)
         && new.waiting_for.as_deref() != Some("Exit")
     {
         let note = format!(

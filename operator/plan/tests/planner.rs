@@ -43,7 +43,7 @@ fn running(pods: &[Pod]) -> View {
 }
 
 fn plan_at(second: i64, job: &TrainingJob, pods: &[Pod], view: View) -> Plan {
-    plan(job, &Seen { pods, control: Ok(view), refusal: None, now: at(second) })
+    plan(job, &Seen { pods, control: Ok(view), refusal: None, image: None, now: at(second) })
 }
 
 fn created(plan: &Plan) -> Vec<u32> {
@@ -165,8 +165,10 @@ fn a_finished_job_deletes_only_the_pods_that_cannot_start() {
 fn a_refused_pod_shows_in_the_status_and_only_a_bad_template_fails_the_job() {
     for (is_final, phase) in [(false, Phase::Pending), (true, Phase::Failed)] {
         let refusal = Some(Refusal { message: "exceeded quota".into(), is_final });
-        let plan =
-            plan(&job(1), &Seen { pods: &[], control: Ok(View::default()), refusal, now: at(0) });
+        let plan = plan(
+            &job(1),
+            &Seen { pods: &[], control: Ok(View::default()), refusal, image: None, now: at(0) },
+        );
         assert!(
             plan.status.phase == phase
                 && plan.status.message.contains("exceeded quota")
@@ -178,7 +180,7 @@ fn a_refused_pod_shows_in_the_status_and_only_a_bad_template_fails_the_job() {
 #[test]
 fn no_pod_is_touched_while_the_store_is_away() {
     let control = Err(Some(Waiting::Store("no answer".into())));
-    let plan = plan(&job(1), &Seen { pods: &[], control, refusal: None, now: at(0) });
+    let plan = plan(&job(1), &Seen { pods: &[], control, refusal: None, image: None, now: at(0) });
     assert!(plan.create.is_empty() && plan.status.message.contains("store: no answer"));
 }
 

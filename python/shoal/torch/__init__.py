@@ -1,7 +1,8 @@
 """Shoal for PyTorch. Importing it registers the `"shoal"` backend of `torch.distributed`."""
 
 from shoal.torch._backend import register
+from shoal.torch._trainer import Trainer
 
-__all__ = ["register"]
+__all__ = ["Trainer", "register"]
 
 register()

@@ -1,12 +1,14 @@
 //! The socket through which workers join.
 
 use std::io;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use shoal_core::limits::MESSAGE_BYTES;
 use shoal_core::{WorkerId, WorkerStatus};
 use shoal_member::local;
 use shoal_proto::{Hello, Notice, Welcome};
+use shoal_transport::shm;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -17,7 +19,8 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 pub enum Knock {
     /// From a guest or not. The answer is a refusal, or the notices to pass on.
     Hello(bool, oneshot::Sender<Result<watch::Receiver<Notice>, &'static str>>),
-    Status(WorkerStatus),
+    Status(Box<WorkerStatus>),
+    /// Its socket has closed, or it is dying.
     Gone,
 }
 
@@ -65,11 +68,16 @@ async fn serve(mut socket: UnixStream, welcome: Welcome, knocks: Knocks) -> anyh
             notices.changed().await?;
         }
     };
+    let (mut death, connected) = (None, Arc::new(()));
     let hear = async {
         loop {
             let status: shoal_proto::WorkerStatus =
                 local::read_async(&mut from, MESSAGE_BYTES).await?;
-            knocks.send((id, Knock::Status(status.try_into()?))).await?;
+            let status = WorkerStatus::try_from(status)?;
+            death.get_or_insert_with(|| {
+                watch(id, &status, knocks.clone(), Arc::downgrade(&connected))
+            });
+            knocks.send((id, Knock::Status(Box::new(status)))).await?;
         }
     };
     // A worker's last words may still be unread when a write to it fails.
@@ -79,4 +87,14 @@ async fn serve(mut socket: UnixStream, welcome: Welcome, knocks: Knocks) -> anyh
     };
     let _: anyhow::Result<()> = tokio::select! { end = hear => end, end = tell => end };
     Ok(knocks.send((id, Knock::Gone)).await?)
+}
+
+/// If the worker's memory cannot be reached, its socket still tells of its death.
+fn watch(id: WorkerId, status: &WorkerStatus, knocks: Knocks, connected: Weak<()>) {
+    let address = status.contact.memory;
+    let _ = std::thread::Builder::new().stack_size(128 << 10).spawn(move || {
+        if let Ok(true) = shm::await_death(id, address, || connected.strong_count() > 0) {
+            let _ = knocks.blocking_send((id, Knock::Gone));
+        }
+    });
 }

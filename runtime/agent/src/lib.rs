@@ -7,6 +7,7 @@
 mod door;
 pub mod output;
 pub mod process;
+mod stack;
 mod supervisor;
 mod worker;
 

@@ -131,8 +131,8 @@ impl Supervisor {
                     }
                 });
             }
-            (Knock::Status(status), Some(worker)) => return worker.hear(status),
-            (Knock::Gone, Some(worker)) => worker.report.joined = false,
+            (Knock::Status(status), Some(worker)) => return worker.hear(*status),
+            (Knock::Gone, Some(worker)) => worker.has_left(),
             (_, None) => {}
         }
         false
@@ -198,7 +198,11 @@ impl Supervisor {
     fn converge(&mut self) -> anyhow::Result<()> {
         let (orders, dismissed) = (self.orders.clone(), self.is_dismissed());
         let in_gang = orders.gang.as_ref().is_some_and(|gang| gang.pods.contains(&self.pod.pod));
-        let winding_up = orders.ended || dismissed || self.leaving || orders.membership.finished;
+        let winding_up = orders.ended
+            || orders.closing
+            || dismissed
+            || self.leaving
+            || orders.membership.finished;
         for slot in 0..self.slots.len() {
             let Some(worker) = &mut self.slots[slot] else { continue };
             let WorkerReport { launched, status, exit, .. } = &worker.report;
@@ -235,7 +239,10 @@ impl Supervisor {
             self.spare = spare_port(self.ip)?;
         }
         let error_file = format!("{}/error-{}-{local_rank}.json", pod.scratch, pod.pod);
-        let _ = std::fs::remove_file(&error_file);
+        let stack_file = format!("{}/stack-{}-{local_rank}.txt", pod.scratch, pod.pod);
+        let _ = [&error_file, &stack_file].map(std::fs::remove_file);
+        // If the volume is full or read-only, only a program that uses the folder needs to know.
+        let _ = std::fs::create_dir_all(&pod.output_dir);
         let launch = Launch {
             id,
             local_rank,
@@ -244,6 +251,7 @@ impl Supervisor {
             master,
             agent_socket: &self.door,
             error_file: &error_file,
+            stack_file: &stack_file,
         };
         let neighbours = pod.processes * if self.ip.is_loopback() { orders.replicas } else { 1 };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -256,7 +264,7 @@ impl Supervisor {
         let launched = orders.attempt;
         let report =
             WorkerReport { id, local_rank, launched, joined: false, status: None, exit: None };
-        Ok(Worker::start(report, command, &prefix))
+        Ok(Worker::start(report, command, &prefix, stack_file))
     }
 
     fn report(&self) -> anyhow::Result<PodReport> {

@@ -9,10 +9,12 @@ use shoal_core::env::PodSettings;
 use shoal_core::{Exit, WorkerReport, WorkerStatus, limits};
 
 use crate::output::{Stream, Tail, prefixed};
-use crate::process;
+use crate::{process, stack};
 
 /// How long a process that was asked to stop has before it is killed. It is torchrun's figure.
 const GRACE: Duration = Duration::from_secs(30);
+/// How long a hung process has to write its stack.
+const STACK_WITHIN: Duration = Duration::from_millis(300);
 
 pub struct Worker {
     pub report: WorkerReport,
@@ -24,8 +26,10 @@ pub struct Worker {
     /// Since when the agent has wanted it gone. Its exit is then nobody's failure.
     retired: Option<Instant>,
     terminated: bool,
-    /// Why the agent killed it.
-    verdict: Option<String>,
+    has_left: bool,
+    /// Why the agent killed it, and when it decided to.
+    verdict: Option<(String, Instant)>,
+    stack_file: String,
     heard: Instant,
     /// When it was last seen inside one of Shoal's calls.
     active: Instant,
@@ -33,7 +37,12 @@ pub struct Worker {
 
 impl Worker {
     /// A program that cannot be started gives a worker that has already failed.
-    pub fn start(report: WorkerReport, mut command: Command, prefix: &str) -> Self {
+    pub fn start(
+        report: WorkerReport,
+        mut command: Command,
+        prefix: &str,
+        stack_file: String,
+    ) -> Self {
         let now = Instant::now();
         let mut worker = Self {
             report,
@@ -42,7 +51,9 @@ impl Worker {
             admitted: false,
             retired: None,
             terminated: false,
+            has_left: false,
             verdict: None,
+            stack_file,
             heard: now,
             active: now,
         };
@@ -102,8 +113,13 @@ impl Worker {
         }
         let is_first_step = status.step > status.synced.step
             && self.report.status.as_ref().is_none_or(|old| old.step <= status.synced.step);
-        (self.report.status, self.report.joined) = (Some(status), self.pid.is_some());
+        (self.report.status, self.report.joined) = (Some(status), !self.has_left);
         is_first_step
+    }
+
+    /// Its last words may still be on their way, and do not bring it back.
+    pub fn has_left(&mut self) {
+        (self.has_left, self.report.joined) = (true, false);
     }
 
     /// Forgives a silence that the agent was in no state to hear.
@@ -117,14 +133,18 @@ impl Worker {
         if self.retired.is_some_and(|since| now > since + GRACE && !leaving) {
             self.signal(Signal::KILL);
         }
+        if let Some((_, since)) = self.verdict {
+            return if now > since + STACK_WITHIN {
+                self.signal(Signal::KILL)
+            };
+        }
         let Some(status) = self.report.status.as_ref().filter(|status| !status.finished) else {
             return;
         };
         let (heartbeat, hang) = (pod.heartbeat_timeout, pod.hang_timeout);
+        let (is_frozen, joined) = (now > self.heard + heartbeat, status.contact.memory.pid);
         let verdict = match self.report.joined {
-            true if now > self.heard + heartbeat => {
-                format!("was frozen for {} s", heartbeat.as_secs())
-            }
+            true if is_frozen => format!("was frozen for {} s", heartbeat.as_secs()),
             true if now > self.active + hang && status.step > 0 => {
                 format!("made no progress for {} s", hang.as_secs())
             }
@@ -133,21 +153,32 @@ impl Worker {
             }
             _ => return,
         };
-        self.verdict.get_or_insert(verdict);
-        self.report.joined = false;
-        self.signal(Signal::KILL);
+        self.verdict = Some((verdict, now));
+        self.has_left();
+        // The process that joined may be a child of the one that was started.
+        match Pid::from_raw(joined as i32).filter(|_| !is_frozen) {
+            Some(pid) => stack::ask_for(pid),
+            None => self.signal(Signal::KILL),
+        }
     }
 
     pub fn collected(&mut self) {
         // Its group lives on for as long as it has members, so the id cannot have been reused.
         self.signal(Signal::KILL);
-        (self.pid, self.report.joined) = (None, false);
+        self.pid = None;
+        self.has_left();
     }
 
     /// Records how it ended, once its last output has been read.
     pub fn ended(&mut self, status: ExitStatus, attempt: u64) {
-        let reason = self.verdict.take().unwrap_or_else(|| process::describe(status));
-        let (success, log) = (status.success(), self.tail.lines());
+        let (success, mut log) = (status.success(), self.tail.lines());
+        let reason = match self.verdict.take() {
+            Some((verdict, _)) => {
+                stack::add_to(&mut log, &self.stack_file);
+                verdict
+            }
+            None => process::describe(status),
+        };
         self.report.exit = Some(Exit { attempt, success, fatal: false, reason, log });
     }
 }

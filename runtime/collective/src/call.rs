@@ -23,9 +23,10 @@ pub(crate) enum Kind {
     AllToAll,
     AllreduceWith,
     CreateGroup,
+    RollCall,
 }
 
-const NAMES: [&str; 13] = [
+const NAMES: [&str; 14] = [
     "allreduce",
     "broadcast",
     "allgather",
@@ -39,6 +40,7 @@ const NAMES: [&str; 13] = [
     "all_to_all",
     "allreduce_with",
     "create_group",
+    "the trainer",
 ];
 
 /// The first word holds the kind, type and operation, a byte each, and the root in its upper half.

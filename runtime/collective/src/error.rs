@@ -15,6 +15,12 @@ pub enum Error {
     Mismatch(String),
     #[error("the call was cancelled")]
     Cancelled,
+    /// The process should exit cleanly.
+    #[error("the job no longer needs this worker")]
+    Dismissed,
+    /// A job of a parallel map failed. The pool goes on.
+    #[error("job {index} failed: {message}")]
+    Job { index: usize, message: String },
     #[error("{0}")]
     Invalid(String),
     #[error("cannot {0}")]
@@ -24,5 +30,11 @@ pub enum Error {
 impl Error {
     pub(crate) fn during<E: Display>(action: &'static str) -> impl FnOnce(E) -> Self {
         move |cause| Self::System(format!("{action}: {cause}"))
+    }
+}
+
+impl From<shoal_storage::Error> for Error {
+    fn from(error: shoal_storage::Error) -> Self {
+        Self::during("use the checkpoint")(error)
     }
 }

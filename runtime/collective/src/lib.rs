@@ -20,19 +20,24 @@
 //! ```
 //!
 //! A [`Group`] has the collectives. A [`World`] is the group of a whole job, with the recovery that
-//! carries a checkpoint from each epoch to the next.
+//! carries a checkpoint from each epoch to the next. [`training`] and [`map`] build on it.
 
 mod algorithms;
 mod call;
 mod engine;
 mod error;
+mod faults;
 mod group;
+pub mod map;
 pub mod recovery;
+pub mod training;
 mod world;
 
 pub use error::Error;
 pub use group::{Group, Invitation, Pending};
+pub use shoal_storage::export::ALIASES;
+pub use shoal_storage::{Bundle, Bytes, Dtype as StoredType, Tensor};
 pub use shoal_tensor::{Bool, DType, Element, Op, bf16, f16, with_dtype};
 pub use shoal_transport::shm::SharedBuffer;
-pub use shoal_transport::waiting::cancel_when;
-pub use world::{World, run};
+pub use shoal_transport::waiting::{cancel_when, note_activity};
+pub use world::{Lazy, World, run};

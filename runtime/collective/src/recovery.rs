@@ -5,12 +5,11 @@
 use bytemuck::{Pod, Zeroable};
 use shoal_core::{Epoch, Synced};
 
-/// A worker's copy of the job's state.
-#[derive(Default)]
+/// Which of the job's states a worker holds.
+#[derive(Clone, Default)]
 pub struct Replica {
     /// The number of steps applied.
     version: u64,
-    state: Vec<u8>,
     /// The started epoch that the state descends from.
     lineage: Epoch,
     /// The last epoch whose opening state this worker took, whether or not it then started.
@@ -25,15 +24,14 @@ pub struct Claim {
     /// 1 if the worker may donate.
     current: u64,
     version: u64,
-    bytes: u64,
     begun: u64,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Resume {
     pub version: u64,
-    /// The rank to copy from and its state's length, unless all ranks have that state already.
-    pub copy: Option<(usize, u64)>,
+    /// A rank that has that state. With none, the job goes back to a durable checkpoint.
+    pub donor: Option<usize>,
     begun: u64,
 }
 
@@ -42,18 +40,9 @@ impl Replica {
         self.version
     }
 
-    pub fn state(&self) -> Option<&[u8]> {
-        (self.version > 0).then_some(&self.state)
-    }
-
-    pub fn state_mut(&mut self) -> &mut [u8] {
-        &mut self.state
-    }
-
     /// Applies a step. The caller has completed that step's last collective.
-    pub fn apply(&mut self, state: &[u8]) {
+    pub fn apply(&mut self) {
         self.version += 1;
-        state.clone_into(&mut self.state);
     }
 
     /// The step in flight was cut short.
@@ -67,25 +56,12 @@ impl Replica {
         if self.synced == started {
             self.lineage = started;
         }
-        Claim {
-            current: u64::from(self.lineage == started),
-            version: self.version,
-            bytes: self.state.len() as u64,
-            begun: self.begun,
-        }
+        let current = self.lineage == started && (self.version > 0 || started > Epoch::NONE);
+        Claim { current: current.into(), version: self.version, begun: self.begun }
     }
 
-    /// Takes the opening state of `epoch`. `copied` is the donor's, if it came from another rank.
-    pub fn install(
-        &mut self,
-        epoch: Epoch,
-        started: Epoch,
-        resume: &Resume,
-        copied: Option<Vec<u8>>,
-    ) -> Synced {
-        if let Some(state) = copied {
-            self.state = state;
-        }
+    /// The worker has taken the opening state of `epoch`.
+    pub fn install(&mut self, epoch: Epoch, started: Epoch, resume: &Resume) -> Synced {
         (self.version, self.lineage, self.synced) = (resume.version, started, epoch);
         Synced { epoch, step: resume.version, begun: resume.begun }
     }
@@ -96,15 +72,32 @@ impl Replica {
     }
 }
 
-/// The highest version among those who may donate wins. With no donor, the job starts again.
+impl Claim {
+    pub fn is_current(&self) -> bool {
+        self.current == 1
+    }
+
+    /// Whether the worker has to be sent the state.
+    pub fn lacks(&self, resume: &Resume) -> bool {
+        !self.is_current() || self.version != resume.version || resume.donor.is_none()
+    }
+}
+
+impl Resume {
+    /// Goes on from a durable checkpoint's `version`, or 0 for none, whatever the workers hold.
+    #[must_use]
+    pub fn falling_back_to(self, version: u64) -> Self {
+        Self { version, donor: None, ..self }
+    }
+}
+
+/// The highest version among those who may donate wins.
 pub fn resume(claims: &[Claim]) -> Resume {
-    let donors = claims.iter().enumerate().rev().filter(|(_, claim)| claim.current == 1);
+    let donors = claims.iter().enumerate().rev().filter(|(_, claim)| claim.is_current());
     let best = donors.max_by_key(|(_, claim)| claim.version);
-    let version = best.map_or(0, |(_, claim)| claim.version);
-    let all_have_it = claims.iter().all(|claim| claim.current == 1 && claim.version == version);
     Resume {
-        version,
-        copy: best.filter(|_| version > 0 && !all_have_it).map(|(rank, claim)| (rank, claim.bytes)),
+        version: best.map_or(0, |(_, claim)| claim.version),
+        donor: best.map(|(rank, _)| rank),
         begun: claims.iter().map(|claim| claim.begun).max().unwrap_or(0),
     }
 }
@@ -116,15 +109,15 @@ mod tests {
     /// A worker that opened `epoch` from nothing and then applied `steps` steps.
     fn after(epoch: u64, steps: u8) -> Replica {
         let mut replica = Replica::default();
-        replica.install(Epoch(epoch), Epoch(epoch - 1), &resume(&[]), None);
-        (1..=steps).for_each(|step| replica.apply(&[step]));
+        replica.install(Epoch(epoch), Epoch(epoch - 1), &resume(&[]));
+        (1..=steps).for_each(|_| replica.apply());
         replica
     }
 
     fn resume_after(started: u64, mut replicas: Vec<Replica>) -> (u64, Option<usize>) {
         let claims: Vec<_> = replicas.iter_mut().map(|r| r.claim(Epoch(started))).collect();
-        let Resume { version, copy, .. } = resume(&claims);
-        (version, copy.map(|(rank, _)| rank))
+        let resume = resume(&claims);
+        (resume.version, resume.donor.filter(|_| claims.iter().any(|claim| claim.lacks(&resume))))
     }
 
     #[test]
@@ -148,8 +141,8 @@ mod tests {
     #[test]
     fn a_copy_made_in_an_epoch_that_never_started_may_be_donated() {
         let mut newcomer = Replica::default();
-        let from_donor = Resume { version: 7, copy: Some((0, 1)), begun: 0 };
-        newcomer.install(Epoch(2), Epoch(1), &from_donor, Some(vec![7]));
+        let from_donor = Resume { version: 7, donor: Some(0), begun: 0 };
+        newcomer.install(Epoch(2), Epoch(1), &from_donor);
         assert_eq!(resume_after(1, vec![after(1, 6), newcomer]), (7, Some(1)));
     }
 }

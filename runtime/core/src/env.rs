@@ -15,6 +15,14 @@ pub const POD_IP: &str = "SHOAL_POD_IP";
 pub const AGENT: &str = "SHOAL_AGENT";
 /// The worker's id, which admits it to that socket.
 pub const WORKER: &str = "SHOAL_WORKER";
+/// A folder that the pod may write to.
+pub const SCRATCH: &str = "SHOAL_SCRATCH";
+/// The program's own folder, which is on the job's volume if it has one.
+pub const OUTPUT_DIR: &str = "SHOAL_OUTPUT_DIR";
+/// Where a worker writes its threads' stacks when it gets [`STACK_SIGNAL`].
+pub const STACK_FILE: &str = "SHOAL_STACK_FILE";
+/// A real-time signal that neither the C library nor PyTorch uses. By default it kills.
+pub const STACK_SIGNAL: i32 = 55;
 
 /// A variable that is missing or malformed.
 #[derive(Debug, thiserror::Error)]
@@ -43,8 +51,60 @@ pub struct PodSettings {
     pub encrypt: bool,
     pub control: ControlAddress,
     pub sharing: Sharing,
-    /// A folder that the pod may write to.
     pub scratch: String,
+    pub output_dir: String,
+    pub storage: Option<StorageSettings>,
+}
+
+/// Where and how often a job's workers write durable checkpoints.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StorageSettings {
+    /// The job's own folder: a path, or `s3://BUCKET/PREFIX`.
+    pub uri: String,
+    pub s3: S3Settings,
+    pub every: Duration,
+    pub keep: usize,
+    /// Where to start from while the job has no checkpoint of its own.
+    pub resume_from: Option<String>,
+    /// It is known to have one. Otherwise a job that has never started need not look.
+    pub is_used: bool,
+}
+
+/// The credentials come from the usual `AWS_*` variables.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct S3Settings {
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+}
+
+impl StorageSettings {
+    fn to_env(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let all = [
+            ("SHOAL_STORAGE", Some(self.uri.clone())),
+            ("SHOAL_STORAGE_USED", Some(self.is_used.to_string())),
+            ("SHOAL_S3_ENDPOINT", self.s3.endpoint.clone()),
+            ("SHOAL_S3_REGION", self.s3.region.clone()),
+            ("SHOAL_CHECKPOINT_SECONDS", Some(self.every.as_secs().to_string())),
+            ("SHOAL_CHECKPOINT_KEEP", Some(self.keep.to_string())),
+            ("SHOAL_RESUME_FROM", self.resume_from.clone()),
+        ];
+        all.into_iter().filter_map(|(name, value)| Some((name, value?)))
+    }
+
+    pub fn from_env() -> Result<Option<Self>, BadVariable> {
+        let Some(uri) = optional("SHOAL_STORAGE")? else { return Ok(None) };
+        Ok(Some(Self {
+            uri,
+            s3: S3Settings {
+                endpoint: optional("SHOAL_S3_ENDPOINT")?,
+                region: optional("SHOAL_S3_REGION")?,
+            },
+            every: Duration::from_secs(read("SHOAL_CHECKPOINT_SECONDS")?),
+            keep: read("SHOAL_CHECKPOINT_KEEP")?,
+            resume_from: optional("SHOAL_RESUME_FROM")?,
+            is_used: read("SHOAL_STORAGE_USED")?,
+        }))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -64,7 +124,7 @@ pub enum Sharing {
 
 impl PodSettings {
     pub fn to_env(&self) -> Vec<(&'static str, String)> {
-        vec![
+        let mut env = vec![
             ("SHOAL_JOB", self.job.clone()),
             ("SHOAL_JOB_UID", self.uid.clone()),
             (POD, self.pod.clone()),
@@ -77,8 +137,11 @@ impl PodSettings {
             ("SHOAL_CONTROL", self.control.address.clone()),
             ("SHOAL_CONTROL_KEY", self.control.public_key.clone()),
             ("SHOAL_ONE_HOST", (self.sharing == Sharing::Job).to_string()),
-            ("SHOAL_SCRATCH", self.scratch.clone()),
-        ]
+            (SCRATCH, self.scratch.clone()),
+            (OUTPUT_DIR, self.output_dir.clone()),
+        ];
+        env.extend(self.storage.iter().flat_map(StorageSettings::to_env));
+        env
     }
 
     pub fn from_env() -> Result<Self, BadVariable> {
@@ -97,7 +160,9 @@ impl PodSettings {
                 public_key: read("SHOAL_CONTROL_KEY")?,
             },
             sharing: if read("SHOAL_ONE_HOST")? { Sharing::Job } else { Sharing::Pod },
-            scratch: read("SHOAL_SCRATCH")?,
+            scratch: read(SCRATCH)?,
+            output_dir: read(OUTPUT_DIR)?,
+            storage: StorageSettings::from_env()?,
         })
     }
 }
@@ -117,6 +182,7 @@ pub struct Launch<'a> {
     pub master: SocketAddr,
     pub agent_socket: &'a str,
     pub error_file: &'a str,
+    pub stack_file: &'a str,
 }
 
 /// The variables that torchrun gives a worker, those that configure torchrun itself, and Shoal's.
@@ -142,6 +208,7 @@ pub fn worker_env(pod: &PodSettings, launch: &Launch<'_>) -> Vec<(&'static str, 
     set(&["TORCHELASTIC_USE_AGENT_STORE"], &"False");
     set(&["TORCHELASTIC_ERROR_FILE"], &launch.error_file);
     set(&["TORCHELASTIC_SIGNALS_TO_HANDLE"], &"SIGTERM,SIGINT,SIGHUP,SIGQUIT");
+    set(&[STACK_FILE], &launch.stack_file);
     set(&[AGENT], &launch.agent_socket);
     set(&[WORKER], &launch.id.0);
     env

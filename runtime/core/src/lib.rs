@@ -16,7 +16,9 @@ pub mod torchrun;
 
 pub use ids::{Epoch, WorkerId, digest};
 pub use orders::{Contact, Gang, Member, Membership, MemoryAddress, Orders};
-pub use report::{Broken, Exit, Metrics, PodReport, Synced, WorkerReport, WorkerStatus};
+pub use report::{
+    Broken, Exit, Metrics, PodReport, Saved, Saving, Synced, WorkerReport, WorkerStatus,
+};
 
 /// Limits on what a job may hold or send. Past them, Shoal refuses or cuts at once.
 pub mod limits {
@@ -27,6 +29,8 @@ pub mod limits {
     /// Lines of a failed worker's output that reach the status.
     pub const LOG_LINES: usize = 20;
     pub const LOG_LINE_BYTES: usize = 500;
+    /// A place in storage, or what went wrong there.
+    pub const STORAGE_TEXT_BYTES: usize = 4096;
     /// One message between a worker, its agent and the control plane.
     pub const MESSAGE_BYTES: usize = 16 << 20;
 }

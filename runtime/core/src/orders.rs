@@ -1,6 +1,6 @@
 //! What the control plane tells a job's pods.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
@@ -23,10 +23,12 @@ pub struct Orders {
     /// A worker has joined, so processes restart one by one.
     pub elastic: bool,
     pub membership: Membership,
-    /// The members of the last started epoch, who alone may donate state.
-    pub holders: Vec<WorkerId>,
+    /// The members of the last started epoch, who alone may donate state, and their pods.
+    pub holders: BTreeMap<WorkerId, String>,
     /// Pods that have no further part in the job.
     pub dismissed: BTreeSet<String>,
+    /// The job is about to fail, and starts no more processes.
+    pub closing: bool,
     /// The job has succeeded or failed.
     pub ended: bool,
 }
@@ -44,6 +46,8 @@ pub struct Membership {
     pub epoch: Epoch,
     /// Its workers, by rank. Empty while there are too few.
     pub members: Vec<Member>,
+    /// They are to make no step: only to agree on their state, and write a durable checkpoint.
+    pub resting: bool,
     /// The last epoch whose members all held its state.
     pub started: Epoch,
     /// No epoch up to this one may go on.
@@ -59,6 +63,11 @@ impl Membership {
     /// announcement of its successor, so that a planned change costs no step.
     pub fn is_live(&self, epoch: Epoch) -> bool {
         !self.finished && epoch > self.aborted && (epoch == self.epoch || epoch == self.started)
+    }
+
+    /// Whether `worker`, which last entered the epoch `entered`, is to enter the newest.
+    pub fn is_open_to(&self, worker: WorkerId, entered: Epoch) -> bool {
+        self.epoch > entered && self.is_live(self.epoch) && self.rank_of(worker).is_some()
     }
 
     pub fn rank_of(&self, worker: WorkerId) -> Option<usize> {

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use crate::{Contact, Epoch, WorkerId};
 
@@ -28,6 +31,7 @@ impl PodReport {
         let mut report = self.clone();
         for status in report.workers.iter_mut().filter_map(|worker| worker.status.as_mut()) {
             (status.step, status.metrics, status.busy) = (0, Metrics::new(), false);
+            status.useful = Duration::ZERO;
         }
         report
     }
@@ -51,7 +55,10 @@ pub struct WorkerStatus {
     pub contact: Contact,
     /// The last final step.
     pub step: u64,
+    /// From the start of the synced epoch to that step.
+    pub useful: Duration,
     pub metrics: Metrics,
+    pub saving: Saving,
     pub synced: Synced,
     pub broken: Option<Broken>,
     /// The highest abort that it has heard of, which shows that it is alive.
@@ -67,7 +74,9 @@ impl WorkerStatus {
         Self {
             contact,
             step: 0,
+            useful: Duration::ZERO,
             metrics: Metrics::new(),
+            saving: Saving::default(),
             synced: Synced::default(),
             broken: None,
             heard_abort: Epoch::NONE,
@@ -75,6 +84,29 @@ impl WorkerStatus {
             busy: false,
         }
     }
+}
+
+/// How a worker fares with durable checkpoints. Rank 0 writes and reads them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Saving {
+    /// The newest that it wrote, or resumed from in the job's own folder.
+    pub last: Option<Saved>,
+    /// What has gone wrong since.
+    pub trouble: Option<String>,
+    /// The job cannot go on or finish until that has passed.
+    pub is_blocking: bool,
+    /// The last resting epoch in which it has tried to save the state.
+    pub tried: Epoch,
+    /// The last in which it has succeeded.
+    pub rested: Epoch,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Saved {
+    /// Counts a job's checkpoints. The step may fall, after a return to an older one.
+    pub number: u64,
+    pub step: u64,
+    pub uri: String,
 }
 
 /// The worker holds the state that `epoch` begins from.

@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use shoal_core::{Broken, Contact, Epoch, Membership, Synced, WorkerId, WorkerStatus, limits};
+use shoal_core::{
+    Broken, Contact, Epoch, Membership, Saving, Synced, WorkerId, WorkerStatus, limits,
+};
 use shoal_proto::{Notice, required};
 use shoal_transport::Alarm;
 use shoal_transport::waiting::{self, NAP};
@@ -39,16 +41,17 @@ impl Admission {
             changed: Condvar::new(),
             superseded: AtomicBool::new(false),
             step: AtomicU64::new(0),
+            useful_us: AtomicU64::new(0),
             alarm,
         });
         if let Some((socket, interval)) = self.agent {
             let shared = shared.clone();
             std::thread::Builder::new().name("shoal-member".into()).spawn(move || {
-                let _ = shared.listen(&socket, interval);
+                let _ = shared.alarm.memory().while_watched(|| shared.listen(&socket, interval));
                 shared.hear(|state| state.orphaned = true);
             })?;
         }
-        Ok(Member { id, shared, announce_step: true })
+        Ok(Member { id, shared, announce_step: true, started: Instant::now() })
     }
 }
 
@@ -63,15 +66,17 @@ pub struct Member {
     id: WorkerId,
     shared: Arc<Shared>,
     announce_step: bool,
+    started: Instant,
 }
 
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
     alarm: Arc<Alarm>,
-    // A healthy step touches only these two, and takes no lock.
+    // A healthy step touches only these, and takes no lock.
     superseded: AtomicBool,
     step: AtomicU64,
+    useful_us: AtomicU64,
 }
 
 struct State {
@@ -88,17 +93,17 @@ struct State {
 }
 
 impl Member {
-    /// Waits for a newer epoch that has this worker in it, however long that takes.
-    pub fn next_epoch(&mut self) -> io::Result<Next> {
+    /// Waits for a newer epoch that has this worker in it, however long that takes. It calls
+    /// `meanwhile` now and then.
+    pub fn next_epoch(&mut self, meanwhile: impl FnMut()) -> io::Result<Next> {
         self.announce_step = true;
-        let next = self.shared.wait(|state| {
+        let next = self.shared.wait(meanwhile, |state| {
             let membership = &state.membership;
             if state.dismissed || membership.finished {
                 return Some(Next::Leave);
             }
-            let open =
-                membership.epoch > state.entered.epoch && membership.is_live(membership.epoch);
-            (open && membership.rank_of(self.id).is_some()).then(|| Next::Enter(membership.clone()))
+            let is_open = membership.is_open_to(self.id, state.entered.epoch);
+            is_open.then(|| Next::Enter(membership.clone()))
         })?;
         if let Next::Enter(membership) = &next {
             self.shared.hear(|state| {
@@ -111,21 +116,34 @@ impl Member {
 
     /// Says that the worker holds its epoch's state, and waits until all do. False if the epoch
     /// ends first.
-    pub fn start(&self, synced: Synced) -> io::Result<bool> {
-        self.shared.step.store(synced.step, Relaxed);
-        self.shared.tell(|status| status.synced = synced);
-        self.shared.wait(|state| match state.membership.is_live(synced.epoch) {
-            true => {
-                (state.agent.is_none() || state.membership.started == synced.epoch).then_some(true)
-            }
-            false => Some(false),
-        })
+    pub fn start(&mut self, synced: Synced) -> io::Result<bool> {
+        self.shared.tell(|status| {
+            self.shared.step.store(synced.step, Relaxed);
+            self.shared.useful_us.store(0, Relaxed);
+            status.synced = synced;
+        });
+        let started = self.shared.wait(
+            || {},
+            |state| match state.membership.is_live(synced.epoch) {
+                true => (state.agent.is_none() || state.membership.started == synced.epoch)
+                    .then_some(true),
+                false => Some(false),
+            },
+        );
+        self.started = Instant::now();
+        started
+    }
+
+    /// Whether Shoal started this process.
+    pub fn is_supervised(&self) -> bool {
+        self.shared.state.lock().agent.is_some()
     }
 
     /// Says that every rank has reached the end, and waits until the store records that.
     pub fn finish(&self) -> io::Result<()> {
         self.shared.tell(|status| status.finished = true);
-        self.shared.wait(|state| (state.agent.is_none() || state.membership.finished).then_some(()))
+        self.shared
+            .wait(|| {}, |state| (state.agent.is_none() || state.membership.finished).then_some(()))
     }
 
     pub fn reporter(&self) -> Reporter {
@@ -143,13 +161,31 @@ impl Member {
         self.shared.superseded.load(Relaxed)
     }
 
+    /// It has heard of a newer epoch, and is not left out of the job by that.
+    pub fn is_known_to_stay(&self) -> bool {
+        let State { membership, dismissed, .. } = &*self.shared.state.lock();
+        let is_listed = membership.members.is_empty() || membership.rank_of(self.id).is_some();
+        self.is_superseded() && !dismissed && is_listed
+    }
+
+    pub fn leave(&mut self) {
+        self.shared.tell(|_| {});
+        if let Some(agent) = &self.shared.state.lock().agent {
+            let _ = agent.shutdown(Shutdown::Both);
+        }
+    }
+
+    /// True for an epoch's first step.
     #[inline]
-    pub fn made_final(&mut self, step: u64) {
+    pub fn made_final(&mut self, step: u64) -> bool {
         self.shared.step.store(step, Relaxed);
+        self.shared.useful_us.store(self.started.elapsed().as_micros() as u64, Relaxed);
         // An epoch's first step clears the job's count of failures, so it cannot wait.
-        if std::mem::take(&mut self.announce_step) {
+        let is_first = std::mem::take(&mut self.announce_step);
+        if is_first {
             self.shared.tell(|_| {});
         }
+        is_first
     }
 
     /// Sets a metric for the next heartbeat. False if that would pass the limits.
@@ -189,8 +225,14 @@ impl Reporter {
         gone.map(|(member, rank)| format!("; rank {rank} in pod {} is gone", member.pod)).collect()
     }
 
+    pub fn saving(&self, change: impl FnOnce(&mut Saving)) {
+        self.0.tell(|status| change(&mut status.saving));
+    }
+
+    /// Lowers the alarm until then.
     pub fn raise_at_end_of_epoch(&self, alarm: &Arc<Alarm>) {
         self.0.hear(|state| {
+            alarm.set(false);
             state.alarms.retain(|alarm| alarm.strong_count() > 0);
             state.alarms.push(Arc::downgrade(alarm));
         });
@@ -205,10 +247,7 @@ impl State {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.shared.tell(|_| {});
-        if let Some(agent) = &self.shared.state.lock().agent {
-            let _ = agent.shutdown(Shutdown::Both);
-        }
+        self.leave();
     }
 }
 
@@ -251,13 +290,18 @@ impl Shared {
         let State { status, agent, .. } = &mut *self.state.lock();
         change(status);
         status.step = self.step.load(Relaxed);
+        status.useful = Duration::from_micros(self.useful_us.load(Relaxed));
         if let Some(agent) = agent {
             // If the agent is gone, the listening thread finds out.
             let _ = agent.write_all(&local::encode(&shoal_proto::WorkerStatus::from(&*status)));
         }
     }
 
-    fn wait<T>(&self, ready: impl Fn(&State) -> Option<T>) -> io::Result<T> {
+    fn wait<T>(
+        &self,
+        mut meanwhile: impl FnMut(),
+        ready: impl Fn(&State) -> Option<T>,
+    ) -> io::Result<T> {
         let mut state = self.state.lock();
         loop {
             if let Some(value) = ready(&state) {
@@ -267,7 +311,11 @@ impl Shared {
                 return Err(io::Error::new(io::ErrorKind::ConnectionAborted, "it is gone"));
             }
             let napped = self.changed.wait_for(&mut state, NAP).timed_out();
-            if napped && !MutexGuard::unlocked(&mut state, waiting::may_go_on) {
+            let between_naps = || {
+                meanwhile();
+                waiting::may_go_on()
+            };
+            if napped && !MutexGuard::unlocked(&mut state, between_naps) {
                 return Err(io::ErrorKind::Interrupted.into());
             }
         }

@@ -46,6 +46,10 @@ impl Alarm {
         })
     }
 
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
     /// The control plane's word on whether the epoch is over.
     pub fn set(&self, is_over: bool) {
         self.switch(EPOCH_OVER, is_over);

@@ -1,4 +1,4 @@
-//! Elastic programs: aborting, forming and starting epochs.
+//! Elastic programs: aborting and starting epochs.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -9,14 +9,14 @@ use crate::{Outcome, Waiting};
 
 /// A worker that is alive and has joined.
 #[derive(Clone, Copy)]
-struct Worker<'a> {
-    id: WorkerId,
-    local_rank: u32,
-    status: &'a WorkerStatus,
-    pod: Pod<'a>,
+pub(super) struct Worker<'a> {
+    pub id: WorkerId,
+    pub local_rank: u32,
+    pub status: &'a WorkerStatus,
+    pub pod: Pod<'a>,
 }
 
-type Workers<'a> = BTreeMap<WorkerId, Worker<'a>>;
+pub(super) type Workers<'a> = BTreeMap<WorkerId, Worker<'a>>;
 
 impl<'a> Draft<'a> {
     pub(super) fn advance_epochs(&mut self) {
@@ -43,6 +43,7 @@ impl<'a> Draft<'a> {
     /// The last step is final. The job succeeds when its programs have exited cleanly.
     fn conclude(&mut self) {
         self.waiting = Some(Waiting::Exit);
+        self.stop_the_clock();
         self.count_crashes();
         self.count_exits(|exit| !exit.success);
         let running = |pod: Pod<'_>| {
@@ -76,7 +77,7 @@ impl<'a> Draft<'a> {
                 })
                 .collect();
         } else if membership.is_live(started)
-            && orders.holders.iter().any(|id| broken_in(started, id))
+            && orders.holders.keys().any(|id| broken_in(started, id))
         {
             membership.aborted = started;
         }
@@ -95,9 +96,11 @@ impl<'a> Draft<'a> {
             return;
         }
         membership.started = epoch;
-        orders.holders = membership.members.iter().map(|member| member.id).collect();
+        orders.holders =
+            membership.members.iter().map(|member| (member.id, member.pod.clone())).collect();
         ledger.lost_steps += opening.begun.max(self.step).saturating_sub(opening.step);
         ledger.recoveries += u32::from(ledger.aborted_at.take().is_some());
+        self.restart_the_clock(opening.step);
         self.step = opening.step;
     }
 
@@ -119,78 +122,13 @@ impl<'a> Draft<'a> {
             strikes.contains(&(a.id, b.id)) || strikes.contains(&(b.id, a.id))
         };
         if let Some(&(a, b)) = failed.iter().find(again) {
-            let holds = |worker: Worker<'_>| self.next.orders.holders.contains(&worker.id);
+            let holds = |worker: Worker<'_>| self.next.orders.holders.contains_key(&worker.id);
             let expendable = |w: Worker<'_>| (!holds(w), blame(w.id), w.pod.facts.index);
             let (out, kept) = if expendable(a) > expendable(b) { (a, b) } else { (b, a) };
             let reason = format!("lost its link to pod {} in two epochs running", kept.pod.name);
             self.expel(out.pod.name, reason);
         }
         true
-    }
-
-    /// Announces a new epoch if the last one was aborted, or workers have come or gone.
-    fn form(&mut self, workers: &Workers<'a>) {
-        let (roster, orders) = (&self.machine.roster, &self.next.orders);
-        let membership = &orders.membership;
-        let healthy = membership.is_live(membership.epoch);
-        let members: HashSet<_> = membership.members.iter().map(|member| member.id).collect();
-        let holders: HashSet<_> = orders.holders.iter().copied().collect();
-        let holds = |worker: &Worker<'_>| holders.contains(&worker.id);
-        let reachable = |worker: &Worker<'_>| {
-            worker.pod.is_connected() || (healthy && members.contains(&worker.id))
-        };
-        // A pod that is leaving stays for as long as it has the only state.
-        let handed_over = workers.values().any(|w| holds(w) && w.pod.stays(orders) && reachable(w));
-        let wanted = |worker: &Worker<'_>| {
-            let needed =
-                !handed_over && holds(worker) && !orders.dismissed.contains(worker.pod.name);
-            worker.pod.stays(orders) || needed
-        };
-        let needed: HashSet<_> =
-            workers.values().filter(|w| wanted(w)).map(|w| w.pod.name).collect();
-        let mut chosen: Vec<_> = workers.values().filter(|w| wanted(w) && reachable(w)).collect();
-        chosen.sort_by_key(|worker| (worker.pod.facts.index, worker.pod.name, worker.local_rank));
-        let unheard = self.unheard_members().next().is_some();
-        if unheard && healthy {
-            return;
-        }
-        let donor_is_away = !chosen.iter().any(|w| holds(w))
-            && (unheard || workers.values().any(|w| holds(w) && wanted(w)));
-
-        let (have, least) = (chosen.len() as u32, roster.min_replicas * roster.processes);
-        let first = membership.started == Epoch::NONE && members.is_empty();
-        let launched =
-            self.staying().filter(|pod| pod.is_connected()).count() as u32 * roster.processes;
-        let want = if first { launched.max(least) } else { least };
-        if donor_is_away || !self.has_gathered(have, least, want) {
-            chosen.clear();
-            self.waiting = Some(if donor_is_away {
-                Waiting::Donor
-            } else {
-                Waiting::Workers { have, need: want }
-            });
-        }
-        let leaving =
-            self.machine.pods().filter(|pod| pod.is_leaving() && !needed.contains(pod.name));
-        self.next.orders.dismissed.extend(leaving.map(|pod| pod.name.clone()));
-
-        let (membership, ledger) = (&mut self.next.orders.membership, &mut self.next.ledger);
-        let same =
-            chosen.iter().map(|w| w.id).eq(membership.members.iter().map(|member| member.id));
-        if !same || !(healthy || chosen.is_empty()) {
-            membership.epoch = membership.epoch.next();
-            membership.members = (chosen.iter())
-                .map(|w| Member { id: w.id, pod: w.pod.name.clone(), contact: w.status.contact })
-                .collect();
-            ledger.strikes = std::mem::take(&mut ledger.accusations);
-            if !ledger.strikes.is_empty() {
-                membership.links_from = membership.epoch;
-            }
-        }
-        // While the last started epoch runs on, the job is not waiting for its successor.
-        if !membership.is_live(membership.started) {
-            self.waiting.get_or_insert(Waiting::State);
-        }
     }
 
     fn workers(&self) -> Workers<'a> {
@@ -208,14 +146,15 @@ impl<'a> Draft<'a> {
         workers
     }
 
-    /// Members from whose pods this control plane has yet to hear. They count as alive.
-    fn unheard_members(&self) -> impl Iterator<Item = WorkerId> {
-        let unheard = |member: &&Member| {
-            let (machine, pod) = (self.machine, &member.pod);
-            machine.roster.pods.get(pod).is_some_and(|facts| facts.crash.is_none())
-                && machine.links[pod].report.is_none()
-                && !self.next.ledger.lost.contains(pod)
+    /// Members and holders from whose pods this control plane has yet to hear. They count as alive.
+    pub(super) fn unheard_members(&self) -> impl Iterator<Item = WorkerId> {
+        let unheard = |(_, pod): &(_, &String)| {
+            self.machine.roster.pods.get(*pod).is_some_and(|facts| facts.crash.is_none())
+                && self.machine.links[*pod].report.is_none()
+                && !self.next.ledger.lost.contains(*pod)
         };
-        self.next.orders.membership.members.iter().filter(unheard).map(|member| member.id)
+        let orders = &self.next.orders;
+        let members = orders.membership.members.iter().map(|member| (&member.id, &member.pod));
+        members.chain(&orders.holders).filter(unheard).map(|(id, _)| *id)
     }
 }

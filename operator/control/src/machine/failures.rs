@@ -62,7 +62,7 @@ impl Draft<'_> {
     }
 
     fn count(&mut self, failure: Failure, launched: u64, fatal: bool) {
-        if self.next.orders.ended {
+        if self.next.orders.ended || self.next.orders.closing {
             return;
         }
         let (orders, ledger) = (&mut self.next.orders, &mut self.next.ledger);
@@ -80,7 +80,10 @@ impl Draft<'_> {
         if fatal || orders.membership.finished {
             self.end(Outcome::Fatal);
         } else if ledger.failures > self.machine.roster.max_restarts {
-            self.end(Outcome::OutOfRestarts);
+            orders.closing = orders.elastic && self.machine.roster.has_storage;
+            if !orders.closing {
+                self.end(Outcome::OutOfRestarts);
+            }
         } else {
             ledger.restarts += 1;
         }

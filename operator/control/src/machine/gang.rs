@@ -84,7 +84,11 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// Standbys are left out. They have no use until the program proves elastic.
     pub(super) fn staying(&self) -> impl Iterator<Item = Pod<'a>> {
-        self.machine.pods().filter(|pod| pod.stays(&self.next.orders))
+        let replicas = self.machine.roster.replicas;
+        self.machine
+            .pods()
+            .filter(move |pod| pod.stays(&self.next.orders) && pod.facts.index < replicas)
     }
 }

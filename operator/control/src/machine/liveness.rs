@@ -35,6 +35,10 @@ impl Machine {
         (!idle).then(|| soonest.map_or(tick, |soonest| soonest.min(tick)))
     }
 
+    pub(super) fn now(&self) -> Instant {
+        self.liveness.last_decision
+    }
+
     /// Gives every pod a full timeout from now, after a time in which none could have been heard.
     pub fn listen_afresh(&mut self, now: Instant) {
         self.liveness = Liveness::new(now, self.roster.heartbeat_timeout);
@@ -65,7 +69,7 @@ impl Machine {
         let holders = &self.record.orders.holders;
         let holds = |pod: Pod<'_>| {
             pod.link.report.is_none()
-                || pod.workers().iter().any(|w| w.joined && holders.contains(&w.id))
+                || pod.workers().iter().any(|w| w.joined && holders.contains_key(&w.id))
         };
         let is_expired = |pod: &Pod<'_>| now >= pod.link.heard + timeout;
         let state_is_safe =
@@ -95,6 +99,7 @@ impl Machine {
         self.pods().filter(move |pod| {
             let known = pod.link.report.is_some()
                 || orders.gang.as_ref().is_some_and(|gang| gang.pods.contains(pod.name))
+                || orders.holders.values().any(|holder| holder == pod.name)
                 || orders.membership.members.iter().any(|member| member.pod == *pod.name);
             known && pod.facts.crash.is_none() && !self.record.ledger.lost.contains(pod.name)
         })

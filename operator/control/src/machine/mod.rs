@@ -5,8 +5,11 @@
 
 mod epochs;
 mod failures;
+mod forming;
 mod gang;
+mod goodput;
 mod liveness;
+mod stopping;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -32,6 +35,10 @@ pub struct Machine {
     /// Since when there have been enough pods or workers to start, though not all.
     enough_since: Option<Instant>,
     waiting: Option<Waiting>,
+    /// When the last started epoch did, if this control plane saw that.
+    started_at: Option<Instant>,
+    /// From then to its last final step.
+    useful: Duration,
 }
 
 /// What has been heard from one pod.
@@ -67,6 +74,8 @@ impl Machine {
             reports: 0,
             enough_since: None,
             waiting: None,
+            started_at: None,
+            useful: Duration::ZERO,
         };
         machine.set_roster(now, roster);
         machine
@@ -116,6 +125,7 @@ impl Machine {
     /// The record to store next, if anything has to change.
     pub fn decide(&mut self, now: Instant) -> Option<Record> {
         let silent = self.silent_pods(now);
+        self.note_useful_time();
         self.listening = self.is_still_listening(now) && !self.roster.ended;
         if self.listening {
             self.waiting = self.liveness.in_doubt.then_some(Waiting::Heartbeats);
@@ -149,6 +159,9 @@ impl Machine {
 
     /// Makes a stored record the current one.
     pub fn commit(&mut self, record: Record) {
+        if record.orders.membership.started != self.record.orders.membership.started {
+            (self.started_at, self.useful) = (Some(self.now()), Duration::ZERO);
+        }
         (self.record, self.remembered, self.committed) = (record, None, true);
     }
 
@@ -161,19 +174,33 @@ impl Machine {
         let names = |keep: &dyn Fn(Pod<'_>) -> bool| {
             self.pods().filter(|&pod| keep(pod)).map(|pod| pod.name.clone()).collect()
         };
-        let holders: std::collections::HashSet<_> = orders.holders.iter().collect();
         let at_work = |worker: &WorkerReport| match orders.elastic {
-            true => worker.joined && holders.contains(&worker.id),
+            true => worker.joined && orders.holders.contains_key(&worker.id),
             false => orders.gang.is_some() && worker.exit.as_ref().is_none_or(|exit| exit.success),
         };
         let ready =
             self.pods().filter(|pod| pod.stays(orders) && pod.workers().iter().any(at_work));
+        let members: std::collections::HashSet<_> =
+            orders.membership.members.iter().map(|member| member.id).collect();
+        let stands_by = |w: &WorkerReport| w.joined && !at_work(w) && !members.contains(&w.id);
+        let standing_by = self.pods().filter(|pod| {
+            pod.stays(orders) && !pod.workers().is_empty() && pod.workers().iter().all(stands_by)
+        });
+        let workers = self.pods().flat_map(Pod::workers).filter(|w| members.contains(&w.id));
+        let mut savings = workers.filter_map(|worker| Some(&worker.status.as_ref()?.saving));
+        let troubled = savings.find(|saving| saving.trouble.is_some());
         View {
+            standing_by: standing_by.count() as u32,
+            goodput: self.goodput(),
+            storage_trouble: troubled.and_then(|saving| saving.trouble.clone()),
             ledger: ledger.clone(),
             launched: orders.launches > 0,
             listening: self.listening,
             epoch: orders.membership.epoch,
-            waiting: self.waiting.clone(),
+            waiting: troubled
+                .filter(|it| it.is_blocking)
+                .map(|_| Waiting::Storage)
+                .or(self.waiting.clone()),
             ready: ready.count() as u32,
             step: self.step(),
             metrics: self.metrics(),
@@ -269,8 +296,11 @@ impl Draft<'_> {
         for pod in silent {
             self.expel(pod, format!("sent no heartbeat for {timeout} s"));
         }
+        self.note_checkpoints();
         if self.next.orders.elastic {
             self.advance_epochs();
+        } else if machine.roster.suspended {
+            self.dismiss_everyone();
         } else {
             self.advance_gang();
         }

@@ -79,6 +79,7 @@ fn below_the_minimum_survivors_wait_for_a_replacement() {
 #[test]
 fn joining_and_leaving_abort_nothing() {
     let mut sim = Sim::elastic(2, 2);
+    sim.roster.replicas = 3;
     sim.add_pod("c", 2);
     sim.restart("c");
     assert_eq!((sim.members(), sim.is_live(1)), ("abc".into(), true));
@@ -226,4 +227,47 @@ fn the_lowest_rank_sets_a_metric_and_nan_is_left_out() {
     sim.status("b").metrics = [("loss".into(), 2.0), ("own".into(), 3.0)].into();
     sim.settle();
     assert_eq!(sim.machine.view().metrics, [("loss".into(), 1.0), ("own".into(), 3.0)].into());
+}
+
+#[test]
+fn a_new_control_plane_waits_for_a_holder_that_is_in_no_epoch() {
+    let mut sim = Sim::elastic(2, 2);
+    sim.exit("b", 1);
+    sim.settle();
+    sim.silent.insert("a".into());
+    sim.reboot(sim.record.clone());
+    sim.add_pod("c", 2);
+    ["b", "c"].iter().for_each(|pod| sim.restart(pod));
+    sim.wait(3 * TIMEOUT);
+    assert_eq!((sim.members(), sim.machine.view().waiting), ("".into(), Some(Waiting::Donor)));
+}
+
+#[test]
+fn without_storage_a_suspended_job_keeps_the_pods_that_hold_its_state() {
+    let mut sim = Sim::elastic(2, 2);
+    sim.roster.suspended = true;
+    sim.wait(TIMEOUT);
+    assert_eq!((sim.dismissed(), sim.machine.view().waiting), ("".into(), Some(Waiting::Resume)));
+    let mut sim = Sim::gang(2, 2);
+    sim.roster.suspended = true;
+    sim.settle();
+    assert_eq!(sim.dismissed(), "ab");
+}
+
+#[test]
+fn goodput_is_the_share_of_the_time_spent_on_steps_that_were_kept() {
+    let mut sim = Sim::elastic(2, 1);
+    sim.status("a").useful = 2 * TIMEOUT;
+    sim.hang_up("b");
+    sim.wait(TIMEOUT);
+    sim.start(10);
+    assert_eq!(sim.machine.view().goodput, Some(2.0 / 3.0));
+    // With the last worker goes all the work.
+    sim.exit("a", 1);
+    sim.settle();
+    sim.restart("a");
+    sim.start(0);
+    sim.status("a").useful = TIMEOUT;
+    sim.reach(5);
+    assert_eq!(sim.machine.view().goodput, Some(1.0 / 4.0));
 }

@@ -28,6 +28,8 @@ impl Sim {
             replicas,
             min_replicas,
             processes: 1,
+            has_storage: false,
+            suspended: false,
             max_restarts: 3,
             heartbeat_timeout: TIMEOUT,
             restarts: 0,

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::atomic::Ordering;
 
 use shoal_transport::tcp::Post;
-use shoal_transport::waiting::NAP;
+use shoal_transport::waiting::{self, NAP};
 use shoal_transport::{Error as Fault, Notice};
 
 use super::Group;
@@ -36,6 +36,7 @@ impl Group {
 
     /// Waits for the calls that have been started, and fails if the next call is sure to.
     pub fn ready(&self) -> Result<(), Error> {
+        waiting::note_activity();
         self.drain()?;
         self.shared.alarm.check().map_err(|fault| self.fail(fault, &"a call"))
     }

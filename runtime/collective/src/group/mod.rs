@@ -4,11 +4,12 @@ mod collectives;
 mod failure;
 mod forming;
 mod messages;
+mod named;
 mod pending;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -25,6 +26,7 @@ pub use self::pending::Pending;
 use crate::Error;
 use crate::call::Call;
 use crate::engine::Engine;
+use crate::faults::Faults;
 
 /// Ranks that make the same collective calls in the same order. Clones are handles to one group.
 #[derive(Clone)]
@@ -48,6 +50,7 @@ struct Shared {
     failure: Mutex<Option<Error>>,
     /// Present in an elastic job, whose control plane spreads the word of a loss.
     reporter: OnceLock<Reporter>,
+    faults: OnceLock<Faults>,
     background: Mutex<Option<mpsc::Sender<pending::Job>>>,
     queued: AtomicUsize,
 }
@@ -58,7 +61,8 @@ struct Layout {
     local_rank: usize,
     /// Empty for the group of a whole job.
     world_ranks: Vec<usize>,
-    children: HashMap<String, Weak<Shared>>,
+    children: BTreeMap<String, named::Named>,
+    is_destroyed: bool,
 }
 
 impl Group {
@@ -79,7 +83,8 @@ impl Group {
             post: engine.post.clone(),
             local_rank: 0,
             world_ranks: Vec::new(),
-            children: HashMap::new(),
+            children: BTreeMap::new(),
+            is_destroyed: false,
         };
         let shared = Shared {
             engine: Mutex::new(engine),
@@ -89,6 +94,7 @@ impl Group {
             has_failed: AtomicBool::new(false),
             failure: Mutex::default(),
             reporter: OnceLock::new(),
+            faults: OnceLock::new(),
             background: Mutex::default(),
             queued: AtomicUsize::new(0),
             settings,
@@ -127,7 +133,6 @@ impl Group {
         let mut layout = shared.layout.lock();
         (layout.membership, layout.post) = (membership.clone(), engine.post.clone());
         layout.local_rank = rank - engine.local_ranks().start;
-        layout.children.clear();
         drop(layout);
         joined.map_err(|fault| self.fail(fault, &"joining"))
     }
@@ -174,6 +179,7 @@ impl Group {
         let mut engine = self.shared.engine.lock();
         self.check()?;
         waiting::note_activity();
+        self.shared.faults.get().inspect(|faults| faults.before_call(self.rank()));
         engine.begin(call);
         work(&mut engine).map_err(|fault| {
             // The others hear why before they can see that this rank has left.
@@ -185,6 +191,14 @@ impl Group {
 
     pub(crate) fn report_to(&self, reporter: Reporter) {
         let _ = self.shared.reporter.set(reporter);
+    }
+
+    pub(crate) fn workers(&self) -> Vec<shoal_core::WorkerId> {
+        self.shared.layout.lock().membership.members.iter().map(|member| member.id).collect()
+    }
+
+    pub(crate) fn faults(&self) -> &OnceLock<Faults> {
+        &self.shared.faults
     }
 
     fn post(&self) -> Arc<Post> {

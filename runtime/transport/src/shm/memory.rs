@@ -113,6 +113,8 @@ pub(super) struct Mailbox {
     pub cells: AtomicU64,
     pub bell: AtomicU32,
     pub asleep: AtomicU32,
+    /// A robust futex, which one of the owner's threads holds.
+    pub life: AtomicU32,
     /// Meetings alternate between the two, so one is filled while peers still read the other.
     pub slots: [Slot; 2],
 }

@@ -6,8 +6,10 @@
 
 mod buffer;
 mod circle;
+mod life;
 mod memory;
 
 pub use buffer::{Place, SharedBuffer};
 pub use circle::{CELL_BYTES, Circle};
+pub use life::await_death;
 pub use memory::{Memory, STAGE_BYTES};

@@ -6,14 +6,11 @@
 mod network;
 mod samples;
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
-use rand::SeedableRng;
-use rand::rngs::ChaCha8Rng;
-use rand::seq::SliceRandom;
+use shoal_collective::training::Plan;
 use shoal_collective::{Error, Op, World};
 
 use self::network::Network;
@@ -60,17 +57,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let (train, test) = samples::load(arguments)?;
-    let Some((rank, accuracy, digest)) =
-        shoal_collective::run(|world| fit(world, arguments, &train, &test))?
-    else {
-        return Ok(());
-    };
-    if rank == 0 {
-        say(format_args!(
-            "accuracy {accuracy:.4} on {} held-out rows; model {digest:08x}",
-            test.rows()
-        ));
-    }
+    shoal_collective::run(|world| fit(world, arguments, &train, &test))?;
     Ok(())
 }
 
@@ -80,35 +67,36 @@ fn fit(
     arguments: &Arguments,
     train: &Samples,
     test: &Samples,
-) -> Result<(usize, f64, u32), Error> {
+) -> Result<(), Error> {
     let Arguments { epochs, batch_size, hidden, learning_rate, seed, .. } = *arguments;
     let mut network = Network::new(train.width(), hidden, train.classes, seed);
     let (done, state) = world.load_checkpoint();
     if let Some(state) = state {
-        network.state_mut().copy_from_slice(state);
+        network.load(state)?;
     }
     if world.rank() == 0 {
         if done == 0 {
-            say(format_args!("train: {}\ntest: {}", train.summary, test.summary));
+            world.print(format_args!("train: {}\ntest: {}", train.summary, test.summary));
         }
-        say(format_args!("training on {} workers from step {done}", world.size()));
+        world.print(format_args!("training on {} workers from step {done}", world.size()));
     }
     // The loss rides behind the gradient, so that a step needs only one allreduce.
     let mut sums = world.empty::<f32>(network.parameters() + 1)?;
-    let steps_per_pass = train.rows().div_ceil(batch_size);
-    let (steps, mut order) = (epochs * steps_per_pass, Vec::new());
-    for step in done as usize..steps {
-        let (pass, batch) = (step / steps_per_pass, step % steps_per_pass);
+    let plan = Plan {
+        rows: Some(train.rows() as u64),
+        batch: batch_size as u64,
+        seed,
+        shuffle: true,
+        epochs: Some(epochs as u64),
+        steps: None,
+    };
+    let (steps, header) = (plan.total_steps(), network.header()?);
+    for step in done..steps {
         if arguments.log_steps {
-            say(format_args!("step {} on {} workers", step + 1, world.size()));
+            world.print(format_args!("step {} on {} workers", step + 1, world.size()));
         }
-        if batch == 0 || order.is_empty() {
-            let mut random = ChaCha8Rng::seed_from_u64(seed);
-            random.set_stream(pass as u64 + 1);
-            order = (0..train.rows()).collect();
-            order.shuffle(&mut random);
-        }
-        let rows = &order[batch * batch_size..train.rows().min((batch + 1) * batch_size)];
+        let rows = plan.rows_at(0, step, 0..plan.batch_len(step));
+        let rows: &Vec<_> = &rows.map(|row| row as usize).collect();
         let (loss, gradient) = sums.split_last_mut().expect("it is never empty");
         *loss = network.gradient(train, share(world, rows), gradient);
         std::thread::sleep(Duration::from_millis(arguments.pause_ms));
@@ -120,22 +108,28 @@ fn fit(
             return Err(Error::Invalid(format!("the loss is {loss}; lower --learning-rate")));
         }
         let rate = learning_rate * (1.0 - step as f32 / steps as f32);
-        network.update(gradient, rows.len(), rate, step + 1);
+        network.update(gradient, rows.len(), rate, step as usize + 1);
         world.report("loss", loss)?;
-        if batch + 1 == steps_per_pass {
+        if (step + 1).is_multiple_of(plan.steps_per_pass()) {
             let accuracy = evaluate(world, &network, test)?;
             if world.rank() == 0 {
-                say(format_args!(
+                world.print(format_args!(
                     "pass {} of {epochs}: loss {loss:.4}, accuracy {accuracy:.4}",
-                    pass + 1
+                    (step + 1) / plan.steps_per_pass()
                 ));
             }
         }
-        world.checkpoint(network.state_mut())?;
+        world.checkpoint_parts(&[&header, network.state()], None)?;
     }
     let mut digest = flate2::Crc::new();
-    digest.update(network.state_mut());
-    Ok((world.rank(), evaluate(world, &network, test)?, digest.sum()))
+    digest.update(network.state());
+    let (accuracy, rows, digest) = (evaluate(world, &network, test)?, test.rows(), digest.sum());
+    if world.rank() == 0 {
+        world.print(format_args!(
+            "accuracy {accuracy:.4} on {rows} held-out rows; model {digest:08x}"
+        ));
+    }
+    Ok(())
 }
 
 fn evaluate(world: &mut World, network: &Network, test: &Samples) -> Result<f64, Error> {
@@ -149,11 +143,6 @@ fn evaluate(world: &mut World, network: &Network, test: &Samples) -> Result<f64,
 fn share<'a>(world: &World, rows: &'a [usize]) -> &'a [usize] {
     let start = |rank: usize| rows.len() * rank / world.size();
     &rows[start(world.rank())..start(world.rank() + 1)]
-}
-
-/// Training goes on even if nobody reads the log any more.
-fn say(line: std::fmt::Arguments<'_>) {
-    let _ = writeln!(std::io::stdout(), "{line}");
 }
 
 fn up_to(most: u64) -> RangedU64ValueParser<usize> {

@@ -6,6 +6,7 @@ use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Zip, s};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
+use shoal_collective::{Bundle, Bytes, Error, StoredType, Tensor};
 
 use super::samples::Samples;
 
@@ -34,8 +35,34 @@ impl Network {
         self.state.len() / 3
     }
 
-    pub fn state_mut(&mut self) -> &mut [u8] {
-        bytemuck::cast_slice_mut(&mut self.state)
+    pub fn state(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.state)
+    }
+
+    /// What makes the state a safetensors file when it goes before it.
+    pub fn header(&self) -> Result<Bytes, Error> {
+        let [first, second] = self.shapes.map(|(rows, columns)| vec![rows, columns]);
+        let parts =
+            [("model.0", first), ("model.1", second), ("optimizer", vec![2, self.parameters()])];
+        let tensor = |(name, shape): (&str, Vec<usize>)| {
+            let data = vec![0; 4 * shape.iter().product::<usize>()].into();
+            (name.into(), Tensor { dtype: StoredType::F32, shape, data })
+        };
+        let bundle = Bundle { tensors: parts.map(tensor).into(), ..Bundle::default() };
+        Ok(bundle.into_parts()?.swap_remove(0))
+    }
+
+    pub fn load(&mut self, file: &[u8]) -> Result<(), Error> {
+        let state = file
+            .strip_prefix(&self.header()?[..])
+            .filter(|state| state.len() == self.state().len());
+        let state = state.ok_or_else(|| {
+            Error::Invalid(
+                "the checkpoint is of another network: its data or --hidden differ".into(),
+            )
+        })?;
+        bytemuck::cast_slice_mut(&mut self.state).copy_from_slice(state);
+        Ok(())
     }
 
     /// Returns the summed loss of `rows`, and leaves its gradient in `gradient`.

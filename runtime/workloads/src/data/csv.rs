@@ -15,7 +15,8 @@ const LABEL_NAMES: [&str; 3] = ["label", "target", "class"];
 /// What other programs write for a missing value.
 const MISSING: [&str; 7] = ["", "?", "na", "n/a", "#n/a", "nan", "null"];
 
-pub fn parse(bytes: &[u8], label: Option<&str>) -> anyhow::Result<Table> {
+/// Reads the `wanted` columns in that order or, if none are named, all but the label.
+pub fn parse(bytes: &[u8], label: Option<&str>, wanted: &[String]) -> anyhow::Result<Table> {
     let text = str::from_utf8(bytes)
         .context("it is neither IDX nor UTF-8 text; save it as CSV in UTF-8")?;
     let (separator, width) = shape(text).context("it has no rows of two or more columns")?;
@@ -35,7 +36,11 @@ pub fn parse(bytes: &[u8], label: Option<&str>) -> anyhow::Result<Table> {
     let mut columns: Vec<_> =
         (0..width - usize::from(trailing)).filter(|&column| !unnamed(column)).collect();
     let label = label_column(label, &names, &columns)?;
-    columns.retain(|&column| column != label);
+    let named = wanted.iter().map(|name| label_column(Some(name), &names, &columns));
+    match named.collect::<anyhow::Result<Vec<_>>>()? {
+        named if named.is_empty() => columns.retain(|&column| column != label),
+        named => columns = named,
+    }
     ensure!(!columns.is_empty(), "it has no columns but the label");
 
     let mut table = Table { width: columns.len(), ..Table::default() };
@@ -58,7 +63,7 @@ pub fn parse(bytes: &[u8], label: Option<&str>) -> anyhow::Result<Table> {
         );
         for &column in &columns {
             // A whole column of words is most likely the label.
-            let hint = if table.labels.is_empty() {
+            let hint = if table.labels.is_empty() && wanted.is_empty() {
                 " (if that is the label, name it with --label)"
             } else {
                 ""
@@ -131,7 +136,7 @@ fn label_column(
     {
         Some(column) => Ok(column),
         None if names.is_empty() => {
-            bail!("it has no header, so --label must be from 1 to {}", columns.len())
+            bail!("it has no header, so a column must be a number from 1 to {}", columns.len())
         }
         None => bail!("it has no column {wanted:?}; its columns are {:.200}", names.join(", ")),
     }

@@ -28,15 +28,21 @@ pub struct Table {
 impl Table {
     pub fn digits() -> Self {
         let text = unpack(DIGITS).expect("the built-in data is whole");
-        csv::parse(&text, None).expect("the built-in data is well formed")
+        csv::parse(&text, None, &[]).expect("the built-in data is well formed")
     }
 
     /// `label` is a CSV file's column, by name or by number from 1, or an IDX file's label file.
     pub fn read(path: &Path, label: Option<&str>) -> anyhow::Result<Self> {
         let table = read_file(path).and_then(|bytes| match idx::is_idx(&bytes) {
             true => idx::parse(&bytes, path, label),
-            false => csv::parse(&bytes, label),
+            false => csv::parse(&bytes, label, &[]),
         });
+        table.with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// Only those `columns` of a CSV file, in that order. The others may hold anything.
+    pub fn read_columns(path: &Path, label: &str, columns: &[String]) -> anyhow::Result<Self> {
+        let table = read_file(path).and_then(|bytes| csv::parse(&bytes, Some(label), columns));
         table.with_context(|| format!("cannot read {}", path.display()))
     }
 

@@ -1,0 +1,48 @@
+//! Stopping with the state saved: for a suspension, or before the job fails.
+//!
+//! The workers that hold the state form a resting epoch, and its rank 0 writes a checkpoint.
+
+use super::Draft;
+use crate::{Outcome, Waiting};
+
+impl Draft<'_> {
+    pub(super) fn is_stopping(&self) -> bool {
+        self.machine.roster.suspended || self.next.orders.closing
+    }
+
+    /// `is_held` says that some live worker has the state.
+    pub(super) fn stop_once_saved(&mut self, is_held: bool) {
+        let membership = &self.next.orders.membership;
+        let savings = || self.machine.statuses().map(|status| &status.saving);
+        let is_this = |epoch| membership.resting && epoch == membership.epoch;
+        let is_saved = savings().any(|saving| is_this(saving.rested));
+        let was_tried = savings().any(|saving| is_this(saving.tried));
+        let has_state = is_held && self.step > 0;
+        if self.next.orders.closing && (was_tried || !has_state) {
+            self.end(Outcome::OutOfRestarts);
+        } else if is_saved || !has_state {
+            self.dismiss_everyone();
+        } else if self.machine.roster.has_storage {
+            self.waiting = Some(Waiting::Checkpoint);
+        } else {
+            self.stop_the_clock();
+            self.waiting = Some(Waiting::Resume);
+        }
+    }
+
+    pub(super) fn dismiss_everyone(&mut self) {
+        self.stop_the_clock();
+        let (orders, pods) = (&mut self.next.orders, &self.machine.roster.pods);
+        orders.dismissed.extend(pods.keys().cloned());
+        orders.gang = None;
+        // The job begins anew when it resumes, perhaps with another program.
+        orders.elastic &= !pods.is_empty();
+        self.waiting = None;
+    }
+
+    pub(super) fn note_checkpoints(&mut self) {
+        let reported = self.machine.statuses().filter_map(|status| status.saving.last.as_ref());
+        let newest = self.next.ledger.checkpoint.iter().chain(reported).max_by_key(|it| it.number);
+        self.next.ledger.checkpoint = newest.cloned();
+    }
+}

@@ -1,0 +1,96 @@
+//! Faults on request, for tests.
+//!
+//! `SHOAL_FAULTS="rank=1,step=5,call=2;rank=0,epoch=2,call=1"` has rank 1 killed just before its
+//! second collective call in step 5, and rank 0 before its first in opening epoch 2. Each fault
+//! strikes a rank once for each scratch folder, so its replacement lives.
+
+use parking_lot::Mutex;
+use rustix::process::{Signal, getpid, kill_process};
+use shoal_core::{Epoch, env};
+
+use crate::Error;
+
+const VARIABLE: &str = "SHOAL_FAULTS";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Phase {
+    Opening(Epoch),
+    Step(u64),
+}
+
+#[derive(Debug, PartialEq)]
+struct Fault {
+    /// Nothing for every rank.
+    rank: Option<usize>,
+    phase: Phase,
+    call: u64,
+    signal: Signal,
+}
+
+pub(crate) struct Faults {
+    faults: Vec<Fault>,
+    /// With the calls made in it.
+    now: Mutex<(Phase, u64)>,
+}
+
+impl Faults {
+    pub fn from_env() -> Result<Option<Self>, Error> {
+        let Ok(text) = std::env::var(VARIABLE) else { return Ok(None) };
+        let faults = text.split(';').map(str::trim).filter(|text| !text.is_empty()).map(|text| {
+            parse(text).ok_or_else(|| {
+                let form = "rank=R|all,step=S|epoch=E[,call=C][,signal=kill|stop]";
+                Error::Invalid(format!("{VARIABLE} has {text:?}, which is not {form}"))
+            })
+        });
+        Ok(Some(Self {
+            faults: faults.collect::<Result<_, _>>()?,
+            now: (Phase::Step(0), 0).into(),
+        }))
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        *self.now.lock() = (phase, 0);
+    }
+
+    #[cold]
+    pub fn before_call(&self, rank: usize) {
+        let (phase, calls) = &mut *self.now.lock();
+        *calls += 1;
+        for (number, fault) in self.faults.iter().enumerate() {
+            let is_first = || {
+                let scratch = env::read::<String>(env::SCRATCH).unwrap_or_else(|_| ".".into());
+                std::fs::File::create_new(format!("{scratch}/fault-{number}-{rank}")).is_ok()
+            };
+            if (fault.rank.unwrap_or(rank), fault.phase, fault.call) == (rank, *phase, *calls)
+                && is_first()
+            {
+                let _ = kill_process(getpid(), fault.signal);
+            }
+        }
+    }
+}
+
+fn parse(text: &str) -> Option<Fault> {
+    let (mut rank, mut phase, mut call, mut signal) = (None, None, 1, Signal::KILL);
+    for setting in text.split(',') {
+        let (name, value) = setting.split_once('=')?;
+        match (name.trim(), value.trim()) {
+            ("rank", "all") => rank = Some(None),
+            ("rank", value) => rank = Some(Some(value.parse().ok()?)),
+            ("step", value) => phase = Some(Phase::Step(value.parse().ok()?)),
+            ("epoch", value) => phase = Some(Phase::Opening(Epoch(value.parse().ok()?))),
+            ("call", value) => call = value.parse().ok()?,
+            ("signal", "kill") => signal = Signal::KILL,
+            ("signal", "stop") => signal = Signal::STOP,
+            _ => return None,
+        }
+    }
+    Some(Fault { rank: rank?, phase: phase?, call, signal })
+}
+
+#[test]
+fn a_fault_needs_a_rank_and_a_time() {
+    let fault = Fault { rank: None, phase: Phase::Step(5), call: 2, signal: Signal::STOP };
+    assert_eq!(parse("rank=all, step=5, call=2, signal=stop"), Some(fault));
+    assert_eq!([parse("rank=1"), parse("step=1"), parse("rank=1,step=x")], [None, None, None]);
+}

@@ -1,0 +1,197 @@
+//! Durable checkpoints. Rank 0 takes a snapshot between steps, and a thread writes it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use shoal_core::env::StorageSettings;
+use shoal_core::limits::STORAGE_TEXT_BYTES;
+use shoal_member::Reporter;
+use shoal_storage::{Archive, Bundle, Error as StorageError, Snapshot};
+
+use super::Held;
+use super::locals::Slots;
+use crate::Error;
+
+/// After a failure, the next try comes this soon if the job waits for it, and otherwise within ten
+/// times as long.
+pub(super) const RETRY: Duration = Duration::from_secs(3);
+const LOCAL: &str = "local-";
+
+pub(super) struct Durable {
+    settings: StorageSettings,
+    reporter: Reporter,
+    /// When the last checkpoint was due. Every rank knows, since any may become rank 0.
+    clock: Instant,
+    writer: Arc<(Mutex<Writer>, Condvar)>,
+}
+
+#[derive(Default)]
+struct Writer {
+    is_busy: bool,
+    /// The version that storage has.
+    saved: Option<u64>,
+    failed: Option<Instant>,
+}
+
+impl Durable {
+    pub fn new(settings: StorageSettings, reporter: Reporter) -> Self {
+        Self { settings, reporter, clock: Instant::now(), writer: Arc::default() }
+    }
+
+    pub fn is_due(&self) -> bool {
+        let Writer { is_busy, failed, .. } = *self.writer.0.lock();
+        let is_retry = failed.is_some_and(|failed| failed.elapsed() > 10 * RETRY);
+        !is_busy && (self.age() >= self.settings.every || is_retry)
+    }
+
+    pub fn age(&self) -> Duration {
+        self.clock.elapsed()
+    }
+
+    pub fn set_age(&mut self, age: Duration) {
+        self.clock = Instant::now().checked_sub(age).unwrap_or(self.clock);
+    }
+
+    pub fn restart_the_clock(&mut self) {
+        self.clock = Instant::now();
+    }
+
+    /// Says whether the job waits for storage.
+    pub fn set_blocking(&self, is_blocking: bool) {
+        self.reporter.saving(|saving| saving.is_blocking = is_blocking);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.writer.0.lock().failed.is_some()
+    }
+
+    /// Forgets what this worker knew of storage, because the job has gone back, or another has
+    /// become rank 0.
+    pub fn forget(&self) {
+        let writer = &mut *self.writer.0.lock();
+        (writer.saved, writer.failed) = (None, None);
+        self.reporter.saving(|saving| saving.trouble = None);
+    }
+
+    /// Lets the next [`Self::insist`] try at once.
+    pub fn forgive(&self) {
+        self.writer.0.lock().failed = None;
+    }
+
+    /// Returns once the state is copied. A failure to write it shows only in the status.
+    pub fn start(&mut self, version: u64, held: &Held, locals: &Slots) -> Result<(), Error> {
+        let state = held.snapshot()?;
+        let locals =
+            locals.held.iter().map(|(slot, bytes)| (format!("{LOCAL}{slot}"), bytes.clone()));
+        let mut files: BTreeMap<_, _> = locals.collect();
+        let (settings, reporter, writer) =
+            (self.settings.clone(), self.reporter.clone(), self.writer.clone());
+        let write = move || {
+            files
+                .insert(Snapshot::STATE[usize::from(Bundle::parse(&state).is_err())].into(), state);
+            let saved =
+                Archive::new(&settings.uri, &settings.s3).save(version, &files, settings.keep);
+            drop(files);
+            match &saved {
+                Ok(saved) => reporter
+                    .saving(|saving| (saving.last, saving.trouble) = (Some(saved.clone()), None)),
+                Err(error) => complain(
+                    &reporter,
+                    format!("Cannot write a checkpoint to {}: {error}", settings.uri),
+                ),
+            }
+            let (saved, failed) =
+                (saved.is_ok().then_some(version), saved.is_err().then(Instant::now));
+            *writer.0.lock() = Writer { is_busy: false, saved, failed };
+            writer.1.notify_all();
+        };
+        let mut writer = self.writer.0.lock();
+        let started = std::thread::Builder::new().name("shoal-saving".into()).spawn(write);
+        writer.is_busy = started.is_ok();
+        started.map(drop).map_err(Error::during("start a thread"))
+    }
+
+    /// Takes a step towards having `version` in storage, and says whether it is there. With
+    /// `is_stale`, what is there already does not count.
+    pub fn insist(
+        &mut self,
+        version: u64,
+        held: &Held,
+        locals: &Slots,
+        is_stale: &mut bool,
+    ) -> Result<bool, Error> {
+        let Writer { is_busy, saved, failed } = *self.writer.0.lock();
+        if !is_busy && saved == Some(version) && !*is_stale {
+            return Ok(true);
+        }
+        if !is_busy && failed.is_none_or(|failed| failed.elapsed() > RETRY) {
+            *is_stale = false;
+            self.start(version, held, locals)?;
+        }
+        Ok(false)
+    }
+
+    /// Waits until a write ends, or for `limit`.
+    pub fn await_writer(&self, limit: Duration) {
+        let mut writer = self.writer.0.lock();
+        if writer.is_busy || writer.failed.is_some() {
+            self.writer.1.wait_for(&mut writer, limit);
+        }
+    }
+
+    /// The newest checkpoint of the job's own or else, if it names one, of the job that it resumes.
+    /// The inner error has been reported, and may pass.
+    pub fn read(&self, has_started: bool) -> Result<Result<Option<(Held, Slots)>, ()>, Error> {
+        let StorageSettings { uri, s3, resume_from, is_used, .. } = &self.settings;
+        let mut damage = None;
+        let mut newest = |uri: &str| {
+            Archive::new(uri, s3).newest(|why| {
+                let text = format!("Passed over {why}");
+                eprintln!("shoal: {text}");
+                damage.get_or_insert(text);
+            })
+        };
+        let mut found = if has_started || *is_used { newest(uri) } else { Ok(None) };
+        let own = found.as_ref().ok().and_then(|found| Some(found.as_ref()?.saved.clone()));
+        if let (Ok(None), Some(from)) = (&found, resume_from) {
+            let missing = || StorageError::Invalid(format!("there is none at {from}"));
+            found = newest(from).and_then(|found| found.ok_or_else(missing)).map(Some);
+        }
+        let found = match found {
+            Err(StorageError::Unreachable(error)) => {
+                complain(
+                    &self.reporter,
+                    format!("Cannot read the checkpoint to go on from: {error}"),
+                );
+                return Ok(Err(()));
+            }
+            found => found?,
+        };
+        self.writer.0.lock().saved = own.as_ref().map(|saved| saved.step);
+        self.reporter.saving(|saving| (saving.last, saving.trouble) = (own, damage.map(cut)));
+        let Some(snapshot) = found else { return Ok(Ok(None)) };
+        eprintln!("shoal: going on from the checkpoint {}", snapshot.saved.uri);
+        let state = Held::Bytes(snapshot.state()?.clone());
+        let slot =
+            |(name, bytes): (String, _)| Some((name.strip_prefix(LOCAL)?.parse().ok()?, bytes));
+        Ok(Ok(Some((
+            state,
+            Slots::of(snapshot.saved.step, snapshot.files.into_iter().filter_map(slot).collect()),
+        ))))
+    }
+}
+
+fn complain(reporter: &Reporter, text: String) {
+    let (text, mut is_news) = (cut(text), false);
+    reporter.saving(|saving| is_news = saving.trouble.replace(text.clone()).is_none());
+    if is_news {
+        eprintln!("shoal: {text}");
+    }
+}
+
+fn cut(mut text: String) -> String {
+    text.truncate(text.floor_char_boundary(STORAGE_TEXT_BYTES / 4));
+    text
+}

@@ -1,0 +1,168 @@
+//! One job's snapshots.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use shoal_core::Saved;
+use shoal_core::env::S3Settings;
+
+use crate::Error;
+use crate::manifest::{self, Entry, Manifest};
+use crate::place::Place;
+
+const CHECKPOINTS: &str = "checkpoints";
+const MANIFEST_BYTES: u64 = 64 << 20;
+
+#[derive(Clone)]
+pub struct Archive {
+    uri: String,
+    s3: S3Settings,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Snapshot {
+    pub saved: Saved,
+    pub files: BTreeMap<String, Bytes>,
+}
+
+impl Snapshot {
+    /// The names of the file with the workers' state: if it is tensors, and if it is not.
+    pub const STATE: [&str; 2] = ["state.safetensors", "state.bin"];
+
+    pub fn state(&self) -> Result<&Bytes, Error> {
+        let state = Self::STATE.iter().find_map(|name| self.files.get(*name));
+        state.ok_or_else(|| Error::Invalid(format!("{} holds no state", self.saved.uri)))
+    }
+}
+
+impl Archive {
+    /// `uri` is a job's folder or, for reading, one of its checkpoints.
+    pub fn new(uri: &str, s3: &S3Settings) -> Self {
+        Self { uri: uri.trim_end_matches('/').into(), s3: s3.clone() }
+    }
+
+    /// Writes a snapshot, and only then removes all but the newest `keep`.
+    pub fn save(
+        &self,
+        step: u64,
+        files: &BTreeMap<String, Bytes>,
+        keep: usize,
+    ) -> Result<Saved, Error> {
+        self.with(async |place| {
+            let earlier = folders(place).await?;
+            let number = earlier.first().map_or(0, |(number, _)| *number).saturating_add(1);
+            let folder = format!("{CHECKPOINTS}/{number:06}-step-{step}");
+            for (name, bytes) in files {
+                if let Err(error) = place.write(&format!("{folder}/{name}"), bytes.clone()).await {
+                    let _ = place.remove_folder(&folder).await; // It may be what fills the disk.
+                    return Err(error);
+                }
+            }
+            place.write(&manifest_in(&folder), Manifest::of(step, files).encode()).await?;
+            // What cannot be removed now is tried again after the next snapshot.
+            let _ = prune(place, &earlier, keep.saturating_sub(1)).await;
+            Ok(Saved { number, step, uri: format!("{}/{folder}", self.uri) })
+        })
+    }
+
+    /// The newest snapshot that is whole. `passed_over` hears what is wrong with each newer one.
+    /// That all are damaged is an error, so that nobody starts afresh by accident.
+    pub fn newest(&self, mut passed_over: impl FnMut(String)) -> Result<Option<Snapshot>, Error> {
+        self.with(async |place| {
+            let mut damage = None;
+            for (number, folder) in folders(place).await?.into_iter().chain([(0, String::new())]) {
+                let uri = format!("{}/{folder}", self.uri).trim_end_matches('/').to_owned();
+                match read(place, &folder).await {
+                    Ok(None) => {}
+                    Ok(Some((step, files))) => {
+                        return Ok(Some(Snapshot { saved: Saved { number, step, uri }, files }));
+                    }
+                    Err(Error::Damaged(why)) => {
+                        passed_over(damage.insert(format!("the checkpoint {uri}: {why}")).clone());
+                    }
+                    Err(Error::Invalid(why)) => {
+                        return Err(Error::Invalid(format!("{uri}: {why}")));
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            damage.map_or(Ok(None), |why| {
+                Err(Error::Damaged(format!("no checkpoint is whole; {why}")))
+            })
+        })
+    }
+
+    pub fn uri(&self) -> &str {
+        &self.uri
+    }
+
+    fn with<T>(&self, work: impl AsyncFnOnce(&Place) -> Result<T, Error>) -> Result<T, Error> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(async { work(&Place::open(&self.uri, &self.s3)?).await })
+    }
+}
+
+/// Each snapshot's number and folder, finished or not, the newest first.
+async fn folders(place: &Place) -> Result<Vec<(u64, String)>, Error> {
+    let numbered = |name: String| {
+        Some((name.split_once("-step-")?.0.parse().ok()?, format!("{CHECKPOINTS}/{name}")))
+    };
+    let mut folders: Vec<_> =
+        place.folders(CHECKPOINTS).await?.into_iter().filter_map(numbered).collect();
+    folders.sort_by(|a, b| b.cmp(a));
+    Ok(folders)
+}
+
+/// Removes all but the first `keep` snapshots that look whole. A damaged one takes no good one's
+/// place, and stays for as long as a good one as old would.
+async fn prune(place: &Place, folders: &[(u64, String)], mut keep: usize) -> Result<(), Error> {
+    for (_, folder) in folders {
+        match if keep > 0 { inspect(place, folder).await } else { Ok(None) } {
+            Ok(Some(_)) => keep -= 1,
+            Ok(None) => {
+                place.remove_file(&manifest_in(folder)).await?;
+                place.remove_folder(folder).await?;
+            }
+            Err(Error::Damaged(_)) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+/// Checks all that can be without reading the files. Nothing if the snapshot was never finished.
+async fn inspect(place: &Place, folder: &str) -> Result<Option<Manifest>, Error> {
+    let Some(len) = place.len(&manifest_in(folder)).await? else { return Ok(None) };
+    let manifest =
+        Manifest::decode(&place.read(&manifest_in(folder), len.min(MANIFEST_BYTES)).await?)?;
+    for (name, Entry { bytes, .. }) in &manifest.files {
+        match place.len(&format!("{folder}/{name}")).await? {
+            None => return Err(Error::Damaged(format!("{name} is missing"))),
+            Some(len) if len != *bytes => {
+                return Err(Error::Damaged(format!("{name} has {len} bytes, not {bytes}")));
+            }
+            Some(_) => {}
+        }
+    }
+    Ok(Some(manifest))
+}
+
+async fn read(
+    place: &Place,
+    folder: &str,
+) -> Result<Option<(u64, BTreeMap<String, Bytes>)>, Error> {
+    let Some(manifest) = inspect(place, folder).await? else { return Ok(None) };
+    let mut files = BTreeMap::new();
+    for (name, entry) in manifest.files {
+        let bytes = place.read(&format!("{folder}/{name}"), entry.bytes).await?;
+        if Entry::of(&bytes) != entry {
+            return Err(Error::Damaged(format!("{name} does not match its checksum")));
+        }
+        files.insert(name, bytes);
+    }
+    Ok(Some((manifest.step, files)))
+}
+
+fn manifest_in(folder: &str) -> String {
+    format!("{folder}/{}", manifest::NAME)
+}

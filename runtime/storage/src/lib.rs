@@ -1,0 +1,48 @@
+//! Atomic, checksummed snapshots on a volume or S3.
+//!
+//! ```text
+//! JOB/checkpoints/000007-step-1200/state.safetensors
+//!                                  manifest.json       written last, which commits it
+//! ```
+//!
+//! A snapshot is whole or absent. Nothing in one is ever run.
+
+mod archive;
+mod bundle;
+pub mod export;
+mod manifest;
+mod memory;
+mod place;
+
+pub use archive::{Archive, Snapshot};
+pub use bundle::{Bundle, Tensor};
+pub use bytes::Bytes;
+pub use memory::{Pages, joined};
+pub use safetensors::Dtype;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Trying again may help.
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("{0}")]
+    Damaged(String),
+    /// The request or the data is not for this release.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::Unreachable(error.to_string())
+    }
+}
+
+impl From<object_store::Error> for Error {
+    fn from(error: object_store::Error) -> Self {
+        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
+        let (all, root) = (error.to_string(), causes.last().map(ToString::to_string));
+        // The rest tells of each retry, and would make every failure look new.
+        Self::Unreachable(root.unwrap_or(all))
+    }
+}

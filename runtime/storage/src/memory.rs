@@ -1,0 +1,62 @@
+//! Large buffers. Most of the time to fill one goes into page faults, so these use huge pages.
+
+use std::io;
+
+use bytes::Bytes;
+use memmap2::{Advice, MmapMut};
+
+/// Less than this is not worth a thread.
+const BYTES_PER_THREAD: usize = 16 << 20;
+const THREADS: usize = 8;
+
+/// Zeroed memory, which goes back to the system when it is dropped.
+pub struct Pages(MmapMut);
+
+impl Pages {
+    pub fn new(len: u64) -> io::Result<Self> {
+        let pages = MmapMut::map_anon(len.try_into().map_err(io::Error::other)?)?;
+        let _ = pages.advise(Advice::HugePage);
+        Ok(Self(pages))
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+
+    pub fn freeze(self) -> Bytes {
+        Bytes::from_owner(self.0)
+    }
+}
+
+/// A copy of `parts`, one after another.
+pub fn joined(parts: &[Bytes]) -> io::Result<Bytes> {
+    let len: usize = parts.iter().map(Bytes::len).sum();
+    let mut pages = Pages::new(len as u64)?;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS);
+    let share = len.div_ceil(cores).max(BYTES_PER_THREAD);
+    let fill = |(index, mut into): (usize, &mut [u8])| {
+        let mut skip = index * share;
+        for part in parts {
+            let skipped = part.len().min(skip);
+            let part = &part[skipped..];
+            let count = part.len().min(into.len());
+            into.split_off_mut(..count).expect("it fits").copy_from_slice(&part[..count]);
+            skip -= skipped;
+        }
+    };
+    std::thread::scope(|scope| {
+        let mut shares = pages.bytes().chunks_mut(share).enumerate();
+        let own = shares.next();
+        shares.for_each(|share| drop(scope.spawn(move || fill(share))));
+        own.into_iter().for_each(fill);
+    });
+    Ok(pages.freeze())
+}
+
+#[test]
+fn parts_are_joined_across_the_threads_shares() {
+    let part = |len: usize| (0..len).map(|at| (at % 251) as u8).collect::<Bytes>();
+    let parts = [5, 0, BYTES_PER_THREAD - 9, 7, BYTES_PER_THREAD, 3].map(part);
+    assert!(joined(&parts).unwrap() == parts.concat());
+    assert!(joined(&[]).unwrap().is_empty());
+}

@@ -1,0 +1,124 @@
+//! A folder on a volume or in S3, and moving large files to and from it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
+use shoal_core::env::S3Settings;
+
+use crate::{Error, Pages};
+
+/// S3 takes parts of 5 MiB to 5 GiB, and at most 10,000 of them.
+const PART_BYTES: usize = 16 << 20;
+const PARTS: usize = 10_000;
+const PARTS_AT_ONCE: usize = 4;
+
+pub struct Place {
+    store: Box<dyn ObjectStore>,
+    prefix: Path,
+    folder: Option<PathBuf>,
+}
+
+impl Place {
+    pub fn open(uri: &str, s3: &S3Settings) -> Result<Self, Error> {
+        let invalid = |why: &dyn std::fmt::Display| Error::Invalid(format!("{uri}: {why}"));
+        let Some(rest) = uri.strip_prefix("s3://") else {
+            let path = uri.strip_prefix("file://").unwrap_or(uri);
+            if path.contains("://") {
+                return Err(invalid(&"storage is a path, or s3://BUCKET/PREFIX"));
+            }
+            let folder = std::fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+            let prefix = Path::from_absolute_path(&folder).map_err(|error| invalid(&error))?;
+            let store = Box::new(LocalFileSystem::new().with_fsync(true));
+            return Ok(Self { store, prefix, folder: Some(folder) });
+        };
+        #[allow(deprecated)] // As in the rest of Shoal: ring is built already.
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        // Callers try again by themselves, once they have said what is wrong.
+        let retry_timeout = Duration::from_secs(60);
+        let retry = RetryConfig { max_retries: 3, retry_timeout, ..RetryConfig::default() };
+        let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
+        builder = builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "120s");
+        if let Some(endpoint) = &s3.endpoint {
+            builder = builder.with_endpoint(endpoint);
+        }
+        if let Some(region) = &s3.region {
+            builder = builder.with_region(region);
+        }
+        let endpoint = builder.get_config_value(&AmazonS3ConfigKey::Endpoint);
+        let is_plain = endpoint.is_some_and(|endpoint| endpoint.starts_with("http://"));
+        let store = builder.with_allow_http(is_plain).build().map_err(|error| invalid(&error))?;
+        let prefix = Path::parse(prefix).map_err(|error| invalid(&error))?;
+        Ok(Self { store: Box::new(store), prefix, folder: None })
+    }
+
+    /// The names of the folders in `folder`.
+    pub async fn folders(&self, folder: &str) -> Result<Vec<String>, Error> {
+        let listing = self.store.list_with_delimiter(Some(&self.path(folder))).await?;
+        Ok(listing.common_prefixes.iter().filter_map(Path::filename).map(Into::into).collect())
+    }
+
+    /// Nothing if there is no such file.
+    pub async fn len(&self, file: &str) -> Result<Option<u64>, Error> {
+        match self.store.head(&self.path(file)).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            found => Ok(Some(found?.size)),
+        }
+    }
+
+    pub async fn read(&self, file: &str, len: u64) -> Result<Bytes, Error> {
+        let (path, mut pages) = (&self.path(file), Pages::new(len)?);
+        let parts = pages.bytes().chunks_mut(PART_BYTES).zip((0..).step_by(PART_BYTES));
+        let read = async |(part, start): (&mut [u8], u64)| {
+            let bytes = self.store.get_range(path, start..start + part.len() as u64).await?;
+            let whole = (bytes.len() == part.len()).then(|| part.copy_from_slice(&bytes));
+            whole.ok_or_else(|| Error::Unreachable(format!("{file} changed while it was read")))
+        };
+        stream::iter(parts).map(read).buffer_unordered(PARTS_AT_ONCE).try_collect::<()>().await?;
+        Ok(pages.freeze())
+    }
+
+    /// The file appears whole, or not at all.
+    pub async fn write(&self, file: &str, mut bytes: Bytes) -> Result<(), Error> {
+        let (path, part) = (self.path(file), PART_BYTES.max(bytes.len().div_ceil(PARTS)));
+        if bytes.len() <= part {
+            return Ok(self.store.put(&path, bytes.into()).await.map(drop)?);
+        }
+        let mut upload =
+            WriteMultipart::new_with_chunk_size(self.store.put_multipart(&path).await?, part);
+        while !bytes.is_empty() {
+            if let Err(error) = upload.wait_for_capacity(PARTS_AT_ONCE).await {
+                let _ = upload.abort().await;
+                return Err(error.into());
+            }
+            upload.put(bytes.split_to(part.min(bytes.len())));
+        }
+        Ok(upload.finish().await.map(drop)?)
+    }
+
+    pub async fn remove_file(&self, file: &str) -> Result<(), Error> {
+        match self.store.delete(&self.path(file)).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(()),
+            removed => Ok(removed?),
+        }
+    }
+
+    pub async fn remove_folder(&self, folder: &str) -> Result<(), Error> {
+        // A listing would not show the half-written files of a writer that was killed.
+        if let Some(root) = &self.folder {
+            return Ok(std::fs::remove_dir_all(root.join(folder))?);
+        }
+        let files = self.store.list(Some(&self.path(folder))).map_ok(|file| file.location);
+        Ok(self.store.delete_stream(files.boxed()).map_ok(drop).try_collect().await?)
+    }
+
+    fn path(&self, relative: &str) -> Path {
+        self.prefix.parts().chain(Path::from(relative).parts()).collect()
+    }
+}
