@@ -7,12 +7,14 @@ import collectives
 import pods
 import python_calls
 import recovery
+import training
 
 SUITES = {
     "collectives": collectives,
     "python": python_calls,
     "calls": calls,
     "recovery": recovery,
+    "training": training,
     "pods": pods,
 }
 

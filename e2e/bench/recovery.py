@@ -8,6 +8,8 @@ import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -22,24 +24,28 @@ ENV = {
     "TORCHFT_LIGHTHOUSE": "http://127.0.0.1:29510",
 }
 SHOAL = [str(BIN / "shoal"), "run", "-n", "3"]
-# The probe's gradient is as large as the rivals' model.
-PROBE = ["--min=2", "--", str(BIN / "shoal-probe"), "--step-ms=25", "--len=50000"]
+TRAINER = ["--", PYTHON, WORKER, "trainer"]
+AGAIN = ["sh", "-c", 'while :; do "$@"; done', "sh"]
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=3"
 TUNED = "--heartbeat_timeout_ms=25 --join_timeout_ms=100 --quorum_tick_ms=2"
 
+TORCHFT = [PYTHON, WORKER, "torchft"]
+
 JOBS = {
-    "Shoal, elastic": [[*SHOAL, *PROBE]],
-    "Shoal, elastic over TCP": [[*SHOAL, "--transport=tcp", *PROBE]],
-    "torchft, tuned": [[*LIGHTHOUSE, *TUNED.split()]]
-    + 3 * [[PYTHON, WORKER, "torchft", "5", "0.25"]],
-    "torchft": [LIGHTHOUSE] + 3 * [[PYTHON, WORKER, "torchft", "100", "60"]],
+    "Trainer": [[*SHOAL, "--min=2", *TRAINER]],
+    "Trainer over TCP": [[*SHOAL, "--min=2", "--transport=tcp", *TRAINER]],
+    "Trainer with a standby": [[*SHOAL, "--standbys=1", *TRAINER]],
+    "torchft, tuned": [[*LIGHTHOUSE, *TUNED.split()]] + 3 * [[*AGAIN, *TORCHFT, "5", "0.25"]],
+    "torchft": [LIGHTHOUSE] + 3 * [[*AGAIN, *TORCHFT, "100", "60"]],
     "Shoal, unchanged DDP": [[*SHOAL, "--", PYTHON, WORKER, "ddp"]],
     "torchrun": [[PYTHON, *TORCHRUN.split(), "--max-restarts=3", WORKER, "ddp"]],
 }
-CASES = [(name, signal.SIGKILL) for name in JOBS] + [("Shoal, elastic", signal.SIGSTOP)]
+CASES = [(name, signal.SIGKILL) for name in JOBS] + [("Trainer", signal.SIGSTOP)]
+KILLS, KILL_EVERY = 3, 15
 
 
 class Step(NamedTuple):
+    number: int
     size: int
     pid: int
     began: float
@@ -47,32 +53,59 @@ class Step(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", default="", help="cases whose names contain this")
+    parser.add_argument("--only", default="", help="cases whose names match this")
+    parser.add_argument(
+        "--repeated", action="store_true", help="count steps with a kill every 15 s"
+    )
+    parser.add_argument("--installed", action="store_true", help="do not build the wheel again")
 
 
-def trial(commands: list[list[str]], fault: signal.Signals, folder: Path) -> tuple[float, float]:
-    """The time to recover, and the time of a healthy step."""
+@contextmanager
+def running(commands: list[list[str]]) -> Iterator[Callable[[], list[Step]]]:
+    """Gives a function that lists the steps so far, once the job is well under way."""
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "a") as log:
 
-    def steps() -> list[Step]:
-        line = r"step \d+ of (\d+) by (\d+) from (\S+) to (\S+)\n"
-        found = re.findall(line, (folder / "log").read_text())
-        return [Step(int(size), int(pid), float(a), float(b)) for size, pid, a, b in found]
+        def steps() -> list[Step]:
+            line = r"step (\d+) of (\d+) by (\d+) from (\S+) to (\S+)\n"
+            found = re.findall(line, Path(log.name).read_text())
+            return [
+                Step(int(n), int(size), int(pid), float(a), float(b))
+                for n, size, pid, a, b in found
+            ]
 
-    with open(folder / "log", "a") as log:
-        env = {**os.environ, **ENV}
         for command in commands:
-            subprocess.Popen(command, env=env, cwd=folder, stdout=log, stderr=log)
-    try:
-        until(lambda: sum(step.size == 3 for step in steps()) > 200)
+            subprocess.Popen(command, env=os.environ | ENV, cwd=folder, stdout=log, stderr=log)
+        try:
+            until(lambda: sum(step.size == 3 for step in steps()) > 600)
+            yield steps
+        finally:
+            end_everything()
+
+
+def trial(commands: list[list[str]], fault: signal.Signals) -> tuple[float, float]:
+    """The time to recover, and the time of a healthy step."""
+    with running(commands) as steps:
         healthy = steps()[-100:]
-        time.sleep(random.uniform(0, 0.05))
+        time.sleep(random.uniform(0.05, 0.1))
         hit = time.monotonic()
         os.kill(random.choice(healthy).pid, fault)
         time.sleep(0.3)  # Reading the log would take a core from the recovery.
         ended = until(lambda: [step.ended for step in steps() if step.began > hit])
         return min(ended) - hit, median(step.ended - step.began for step in healthy)
-    finally:
-        end_everything()
+
+
+def rates(commands: list[list[str]]) -> tuple[float, float]:
+    """Steps a second, without failures and then with them."""
+    with running(commands) as steps:
+        start = time.monotonic()
+        for _ in range(KILLS):
+            time.sleep(KILL_EVERY)
+            os.kill(random.choice(steps()[-3:]).pid, signal.SIGKILL)
+        time.sleep(KILL_EVERY)
+        times = [start, start + KILL_EVERY, start + (KILLS + 1) * KILL_EVERY]
+        all_steps = steps()
+    first, second, third = (max(it.number for it in all_steps if it.ended < at) for at in times)
+    return (second - first) / KILL_EVERY, (third - second) / (KILLS * KILL_EVERY)
 
 
 def end_everything() -> None:
@@ -86,15 +119,15 @@ def end_everything() -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    prepare("torch")
-    rows = []
-    for name, fault in CASES:
-        if args.only not in name:
-            continue
-        trials = []
-        for _ in range(args.rounds):
-            with tempfile.TemporaryDirectory() as folder:
-                trials.append(trial(JOBS[name], fault, Path(folder)))
+    prepare("torch", with_shoal=not args.installed)
+    cases, rows = [case for case in CASES if re.search(args.only, case[0])], []
+    if args.repeated:
+        for name in dict(cases):
+            calm, stormy = rates(JOBS[name])
+            rows.append([name, figure(calm), figure(stormy), f"{stormy / calm:.1%}"])
+        return table(["Steps a second", "No failures", "A kill every 15 s", "Kept"], rows)
+    for name, fault in cases:
+        trials = [trial(JOBS[name], fault) for _ in range(args.rounds)]
         gaps, step = [gap for gap, _ in trials], median(step for _, step in trials)
         times = [median(gaps), min(gaps), max(gaps), step]
         rows.append([name, fault.name, *(figure(time * 1e3) for time in times)])

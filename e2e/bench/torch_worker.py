@@ -1,6 +1,6 @@
 """A DDP loop for recovery.py, which prints its steps as shoal-probe does.
 
-Usage: torch_worker.py ddp | torch_worker.py torchft HEARTBEAT_MS TIMEOUT_S
+Usage: torch_worker.py ddp|trainer | torch_worker.py torchft HEARTBEAT_MS TIMEOUT_S
 """
 
 import os
@@ -31,13 +31,17 @@ def restore(saved: dict[str, Any]) -> None:
     optimizer.load_state_dict(saved["optimizer"])
 
 
+def backward(module: nn.Module, x: torch.Tensor) -> None:
+    loss = module(x).square().mean()
+    time.sleep(0.015)  # Stands in for an accelerator, so that three workers fit on two cores.
+    loss.backward()
+
+
 def train_step(ddp: nn.Module, stepper: torch.optim.Optimizer) -> float:
     """Returns when the step began."""
     began = time.monotonic()
     stepper.zero_grad()
-    loss = ddp(torch.randn(32, 128)).square().mean()
-    time.sleep(0.015)  # Stands in for an accelerator, so that three workers fit on two cores.
-    loss.backward()
+    backward(ddp, torch.randn(32, 128))
     stepper.step()
     return began
 
@@ -63,6 +67,20 @@ def with_ddp() -> None:
         if step % CHECKPOINT_EVERY == 0 and rank == 0:
             torch.save({**state(), "step": step}, "checkpoint.new")
             os.replace("checkpoint.new", "checkpoint")
+
+
+def with_trainer() -> None:
+    import shoal
+
+    # Two survivors each take their larger share in one piece, and so sleep once as torchft's do.
+    trainer = shoal.torch.Trainer(model, optimizer)
+    for x in trainer.batches(
+        lambda _, start, stop: torch.randn(stop - start, 128), 96, micro_batch_size=48
+    ):
+        began = time.monotonic()
+        backward(model, x)
+        if trainer.step():
+            record(trainer.steps, trainer.world.size, began)
 
 
 def with_torchft(heartbeat_ms: str, timeout_s: str) -> None:
@@ -101,5 +119,7 @@ def with_torchft(heartbeat_ms: str, timeout_s: str) -> None:
 
 if sys.argv[1] == "ddp":
     with_ddp()
+elif sys.argv[1] == "trainer":
+    with_trainer()
 else:
     with_torchft(*sys.argv[2:])

@@ -64,7 +64,7 @@ def balanced(pool):
         time.sleep(seconds)
         return os.getpid()
 
-    jobs = pool.map_rect(f, [0.05, 0, 0.05, 0] * 2)
+    jobs = pool.map_rect(f, [0.2, 0.0] * 4)
     first, *_, last = ([it[0] for it in jobs()[::2]] for _ in range(4))
     assert len(set(first)) == 1 and sorted(collections.Counter(last).values()) == [2, 2]
 

@@ -87,13 +87,14 @@ def spec(endpoint, bucket="jobs", **checkpoint):
 
 
 def test_a_job_saves_resumes_and_exports(job, s3):
-    # Two deaths each leave too few workers, so there are three checkpoints.
-    job.env |= KEYS | {"SHOAL_FAULTS": "rank=1,step=3;rank=1,step=6"}
+    # A death leaves too few workers, so step 2 is saved too.
+    job.env |= KEYS | {"SHOAL_FAULTS": "rank=1,step=3"}
     output, status = job.apply(spec(s3[0], keep=1), counting, 10)
     assert status["phase"] == "Succeeded" and status["lastCheckpoint"]["step"] == 10, output
     uri = status["lastCheckpoint"]["uri"]
-    listing = answers(f"{s3[1]}/buckets/{uri[5:].rsplit('/', 1)[0].replace(' ', '%20')}/").decode()
-    assert "step-10" in listing and "step-2" not in listing
+    folder = f"{s3[1]}/buckets/{uri[5:].rsplit('/', 1)[0].replace(' ', '%20')}"
+    assert answers(f"{folder}/{uri.rsplit('/', 1)[1]}/manifest.json")
+    assert "000001" not in uri and not answers(f"{folder}/000001-step-2/state.safetensors")
     output, status = job.apply(spec(s3[0], resumeFrom=uri), counting, 20)
     assert output.count("] from 10") == 2 and status["phase"] == "Succeeded", output
     job.shoal("export job --local --out .")

@@ -152,6 +152,7 @@ def hanging():
         for step in range(world.version, 5):
             if step == 2 and world.rank == 1:
                 stuck_in_the_loader()
+            world.barrier()
             world.checkpoint(step)
 
     shoal.run(train)

@@ -115,7 +115,8 @@ def test_evaluate_keeps_order_and_modes_and_a_loop_may_be_left_anywhere():
 
 
 class Endless(IterableDataset):
-    pass
+    def __iter__(self):
+        return iter(DATA)
 
 
 def test_mistakes_are_refused_with_what_to_do_instead():

@@ -239,7 +239,10 @@ fn a_new_control_plane_waits_for_a_holder_that_is_in_no_epoch() {
     sim.add_pod("c", 2);
     ["b", "c"].iter().for_each(|pod| sim.restart(pod));
     sim.wait(3 * TIMEOUT);
-    assert_eq!((sim.members(), sim.machine.view().waiting), ("".into(), Some(Waiting::Donor)));
+    assert_eq!(sim.members(), "");
+    sim.silent.clear();
+    sim.settle();
+    assert_eq!(sim.members(), "ab");
 }
 
 #[test]

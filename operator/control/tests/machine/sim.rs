@@ -149,6 +149,7 @@ impl Sim {
         let epoch = self.epoch();
         let status = self.status(pod);
         (status.synced, status.step) = (Synced { epoch, step, begun: 0 }, step);
+        status.useful = Duration::ZERO;
     }
 
     pub fn reach(&mut self, step: u64) {

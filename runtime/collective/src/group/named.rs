@@ -10,7 +10,8 @@ use crate::call::{Call, Kind};
 
 pub(super) struct Named {
     ranks: Vec<usize>,
-    /// On its members, until it is destroyed.
+    /// If this worker has been a member, until it is destroyed. It refuses calls while this worker
+    /// is not one.
     group: Option<Group>,
     is_destroyed: bool,
     /// It was rebuilt, and a program that is entered again may ask for it as if it were new.
@@ -34,7 +35,7 @@ impl Group {
             && std::mem::take(&mut named.is_unclaimed)
             && named.ranks == ranks
         {
-            return Ok(named.group.clone());
+            return Ok(named.group.clone().filter(|_| ranks.contains(&self.rank())));
         }
         self.call(Call::bare(Kind::CreateGroup), |engine| engine.total(0))?;
         let requests = self.allgather(&[digest((name, ranks))])?;
@@ -95,31 +96,25 @@ impl Group {
             all.iter().map(|text| serde_json::from_slice(text)).collect();
         let all = all.map_err(Error::during("read another rank's groups"))?;
         let is_destroyed = |name| all.iter().any(|theirs| theirs.get(name).is_some_and(|it| it.1));
-        let mut rebuilt = BTreeMap::new();
-        for (name, (ranks, _)) in donor.iter().flat_map(|&donor| &all[donor]) {
-            if !is_destroyed(name) {
-                let old =
-                    self.shared.layout.lock().children.get(name).and_then(|it| it.group.clone());
-                let present: Vec<_> =
-                    ranks.iter().copied().filter(|&rank| rank < self.size()).collect();
-                let group = self.form(&present, old)?;
-                let named =
-                    Named { ranks: ranks.clone(), group, is_destroyed: false, is_unclaimed: true };
-                rebuilt.insert(name.clone(), named);
-            }
+        let rebuilt = |(name, (ranks, _)): (&String, &(Vec<usize>, bool))| {
+            let old = self.shared.layout.lock().children.get(name).and_then(|it| it.group.clone());
+            let present: Vec<_> = ranks.iter().copied().filter(|&rank| rank < self.size()).collect();
+            let group = self.form(&present, old.clone())?.or(old);
+            Ok((name.clone(), Named { ranks: ranks.clone(), group, is_destroyed: false, is_unclaimed: true }))
+        };
+        for (name, Named { group, .. }) in &self.shared.layout.lock().children {
+            let error = Error::Invalid(format!("this worker is not in the group {name:?} now"));
+            group.iter().for_each(|group| group.refuse_calls(error.clone()));
         }
-        let old = std::mem::replace(&mut self.shared.layout.lock().children, rebuilt);
-        for (name, Named { group, .. }) in old {
-            if let Some(group) = group.filter(|_| {
-                self.shared.layout.lock().children.get(&name).is_none_or(|it| it.group.is_none())
-            }) {
-                let error =
-                    Error::Invalid(format!("this worker is no longer in the group {name:?}"));
-                group.close(error.clone());
-                *group.shared.failure.lock() = Some(error);
-            }
-        }
+        let wanted = donor.iter().flat_map(|&donor| &all[donor]).filter(|(name, _)| !is_destroyed(*name));
+        let children = wanted.map(rebuilt).collect::<Result<_, Error>>()?;
+        self.shared.layout.lock().children = children;
         Ok(())
+    }
+
+    fn refuse_calls(&self, error: Error) {
+        self.close(error.clone());
+        *self.shared.failure.lock() = Some(error);
     }
 
     /// From now on, asking for a group makes a new one.

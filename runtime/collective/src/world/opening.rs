@@ -117,7 +117,7 @@ impl World {
                 durable.forget();
             }
         }
-        if cards.iter().any(|card| card.has_groups > 0) {
+        if !membership.resting && cards.iter().any(|card| card.has_groups > 0) {
             self.group.rebuild_groups(donor)?;
         }
         if !self.member.start(synced).map_err(waiting_failed)? {
