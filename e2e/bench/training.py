@@ -43,6 +43,7 @@ def main(args: argparse.Namespace) -> None:
         rivals = [
             Entry(f", {name}", [*mpiexec, *RANK, "mpi4py"], env | QUIET)
             for name, mpiexec, env in mpi.launches("shm", 2)
+            if name.endswith("default")
         ]
         compare(
             "A map of 1,000 jobs",

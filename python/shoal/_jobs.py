@@ -1,11 +1,8 @@
 """Running a worker's share of a map's jobs. All numbers travel as rows of float64."""
 
-import functools
 import itertools
 import pickle
-import time
 import traceback
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy
@@ -60,7 +57,7 @@ def flatten(library: Any, params: Any, jobs: int) -> tuple[Rows, Layout | None]:
 
 
 def split(values: Any, ends: Any) -> list[Any]:
-    if len(ends) and ends[0] and (numpy.diff(ends) == ends[0]).all():
+    if len(ends) and ends[0] and (ends[1:] - ends[:-1] == ends[0]).all():
         return list(values.reshape(len(ends), -1))
     return [values[start:end] for start, end in itertools.pairwise([0, *ends.tolist()])]
 
@@ -74,29 +71,30 @@ class Worker:
             self._maps.pop(each, None)
         self._maps.setdefault(name, _Cache()).pickled.update([*data, (_FUNCTION, f)] if f else data)
 
-    def run(self, name: int, context: bytes, shared: Any, jobs: list[int], params: Rows) -> Any:
-        """The outputs' values and ends, and each job's seconds. Or else a job, and why it failed."""
-        cache, form, job = self._maps[name], pickle.loads(context), 0
-        outputs, clock, array = [], time.perf_counter, numpy.array
-        try:
-            rows = numpy.frombuffer(params[0]), numpy.frombuffer(params[1], numpy.int64)
-            f, each = _prepare(form, cache[_FUNCTION], numpy.frombuffer(shared), rows)
-            data = [cache[(job := it)] for it in jobs]
-            times = [clock()]
-            for job, own, item in zip(jobs, each, data, strict=True):  # noqa: B007
-                if (output := f(own, item)) is None:
-                    raise TypeError("it returned None, and not numbers")
-                outputs.append(array(output, numpy.float64))
-                times.append(clock())
-        except Exception as error:  # noqa: BLE001
-            where = "".join(traceback.format_tb(error.__traceback__)[1:])
-            return job, f"{type(error).__name__}: {error}\n{where}".rstrip()
-        values = numpy.concatenate([(), *outputs], axis=None)
-        return (
-            values,
-            numpy.cumsum([it.size for it in outputs], dtype=numpy.int64),
-            numpy.diff(times),
-        )
+    def prepare(self, name: int, context: bytes, shared: Any, params: Rows) -> tuple[Any, ...]:
+        """The function, its first argument, each job's second, and the third by job."""
+        cache, form = self._maps[name], pickle.loads(context)
+        f, shared = cache[_FUNCTION], numpy.frombuffer(shared)
+        values, ends = numpy.frombuffer(params[0]), numpy.frombuffer(params[1], numpy.int64)
+        if form.is_torch:
+            from shoal.torch._map import job
+
+            return job(form, f), shared, split(values, ends), cache
+        shared = form.shared and _fixed(shared, form.shared).reshape(form.shared.shape)
+        if form.params is None:
+            return f, shared, itertools.repeat(None), cache
+        values, shape = _fixed(values, form.params), form.params.shape
+        each = split(values, ends) if shape is None else values.reshape(len(ends), *shape)
+        return f, shared, each, cache
+
+    def convert(self, output: Any) -> Any:
+        if (array := numpy.asarray(output)).dtype.kind not in "biuf":
+            raise TypeError(f"it must return real numbers, not {output!r:.60}")
+        return numpy.ascontiguousarray(array, numpy.float64)
+
+    def describe(self, error: Exception) -> str:
+        where = "".join(traceback.format_tb(error.__traceback__))
+        return f"{type(error).__name__}: {error}\n{where}".rstrip()
 
 
 _FUNCTION = -1
@@ -112,21 +110,6 @@ class _Cache(dict[int, Any]):
         self[job] = pickle.loads(self.pickled[job])
         del self.pickled[job]
         return self[job]
-
-
-def _prepare(form: Form, f: Any, shared: Any, rows: Rows) -> tuple[Callable[[Any, Any], Any], Any]:
-    """What to call for each job, and each job's first argument."""
-    if form.is_torch:
-        from shoal.torch._map import job
-
-        return job(form, f, shared), split(*rows)
-    shared = form.shared and _fixed(shared, form.shared).reshape(form.shared.shape)
-    each: Any = [None] * len(rows[1])
-    if form.params and form.params.shape is None:
-        each = split(_fixed(rows[0], form.params), rows[1])
-    elif form.params:
-        each = _fixed(rows[0], form.params).reshape(len(each), *form.params.shape or ())
-    return functools.partial(f, shared), each
 
 
 def _fixed(values: Any, layout: Layout) -> Any:

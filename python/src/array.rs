@@ -195,7 +195,9 @@ impl Array {
 
     pub fn expect<T: Element>(object: &Bound<'_, PyAny>) -> PyResult<Typed<T>> {
         let array = Self::readable(object)?;
-        (array.dtype == T::DTYPE).then(|| array.typed()).ok_or_else(|| unsupported(object))
+        (array.dtype == T::DTYPE && !array.is_complex)
+            .then(|| array.typed())
+            .ok_or_else(|| unsupported(object))
     }
 
     /// Copies this array to the byte `at` of `whole`, which may hold it there already.

@@ -79,6 +79,14 @@ impl Group {
         Ok(self.0.get()?.local_rank())
     }
 
+    /// Whether a thread of its own would make a call end sooner, when each rank keeps `threads` busy.
+    fn can_overlap(&self, threads: usize) -> PyResult<bool> {
+        let (group, cores) =
+            (self.0.get()?, std::thread::available_parallelism().map_or(1, usize::from));
+        Ok(group.local_size() < group.size()
+            || (2..cores.div_ceil(threads.max(1))).contains(&group.size()))
+    }
+
     fn host(&self, rank: usize) -> PyResult<Option<String>> {
         Ok(self.0.get()?.host(rank))
     }
@@ -110,6 +118,17 @@ impl Group {
         let array = Array::writable(array)?;
         let op = array.op(op)?;
         self.run(py, start, move |group| with_dtype!(array.dtype, T => group.allreduce(&mut array.typed::<T>(), op)))
+    }
+
+    fn allreduce_weighted(
+        &self,
+        py: Python<'_>,
+        array: &Any<'_>,
+        factor: f64,
+        start: bool,
+    ) -> Started {
+        let array = Array::writable(array)?;
+        self.run(py, start, move |group| with_dtype!(array.dtype, T => group.allreduce_weighted(&mut array.typed::<T>(), factor)))
     }
 
     fn reduce(

@@ -5,6 +5,7 @@ mod array;
 mod buffer;
 mod bundle;
 mod group;
+mod heap;
 mod pool;
 mod threads;
 mod training;
@@ -57,6 +58,8 @@ mod _native {
     use super::bundle::{pack, unpack};
     #[pymodule_export]
     use super::group::{Group, Pending};
+    #[pymodule_export]
+    use super::heap::keep_freed_memory;
     #[pymodule_export]
     use super::pool::{Map, Pool};
     #[pymodule_export]

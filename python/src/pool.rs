@@ -1,9 +1,11 @@
-//! The parallel map. Python runs a rank's whole share of a call at a time.
+//! The parallel map.
+
+use std::time::Instant;
 
 use parking_lot::Mutex;
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyFloat};
 use shoal_collective::map::{self as rust, Answer, Ragged, Share, Worker};
 use shoal_collective::{Bytes, Error};
 
@@ -14,7 +16,7 @@ use crate::world::World;
 
 type Any<'py> = Bound<'py, PyAny>;
 
-/// An object with `keep(…)` and `run(…)`.
+/// The `Worker` of `shoal._jobs`.
 struct Callbacks(Py<PyAny>);
 
 impl Worker for Callbacks {
@@ -27,21 +29,38 @@ impl Worker for Callbacks {
                 "keep",
                 (share.map, &share.dropped, &share.function[..], data),
             )?;
-            let call = (
-                share.map,
-                &share.context[..],
-                Buffer::copy_of(&share.shared),
-                &share.jobs,
-                outgoing(&share.params),
-            );
-            let answer = self.0.bind(py).call_method1("run", call)?;
-            if let Ok(failure) = answer.extract() {
-                return Ok(Err(failure));
+            let mut job = 0;
+            match run_jobs(self.0.bind(py), &share, &mut job) {
+                Err(error) if error.is_instance_of::<PyException>(py) => {
+                    Ok(Err((job, self.0.bind(py).call_method1("describe", (error,))?.extract()?)))
+                }
+                done => done.map(Ok),
             }
-            let (values, ends, seconds): (Any<'_>, Any<'_>, Any<'_>) = answer.extract()?;
-            Ok(Ok((incoming(&values, &ends)?, Array::expect::<f64>(&seconds)?.to_vec())))
         })
     }
+}
+
+/// Leaves `job` at the one that failed.
+fn run_jobs(worker: &Any<'_>, share: &Share, job: &mut u64) -> PyResult<(Ragged, Vec<f64>)> {
+    let call =
+        (share.map, &share.context[..], Buffer::copy_of(&share.shared), outgoing(&share.params));
+    let (f, shared, params, data): (Any<'_>, Any<'_>, Any<'_>, Any<'_>) =
+        worker.call_method1("prepare", call)?.extract()?;
+    let (mut outputs, mut seconds, mut last) = (Ragged::default(), Vec::new(), Instant::now());
+    for (&next, own) in share.jobs.iter().zip(params.try_iter()?) {
+        *job = next;
+        let output = f.call1((&shared, own?, data.get_item(next)?))?;
+        if let Ok(number) = output.cast::<PyFloat>() {
+            outputs.push(&[number.value()]);
+        } else if let Ok(numbers) = Array::expect(&output) {
+            outputs.push(&numbers);
+        } else {
+            outputs.push(&Array::expect(&worker.call_method1("convert", (output,))?)?);
+        }
+        let now = Instant::now();
+        seconds.push((now - std::mem::replace(&mut last, now)).as_secs_f64());
+    }
+    Ok((outputs, seconds))
 }
 
 fn outgoing(ragged: &Ragged) -> (Buffer, Buffer) {

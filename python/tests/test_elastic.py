@@ -60,10 +60,10 @@ def train(out, is_random, epochs=3):
 
 
 def test_at_a_fixed_size_deaths_change_no_bit_despite_dropout_and_batch_norm(job):
-    job.passes("-n 2", train, "calm.pt", True)
+    job.passes("-n 2 --transport=tcp", train, "calm.pt", True)
     # Among the gradients, within an evaluation, between two loops, and in `once`.
     faults = "rank=0,step=3,call=3;rank=1,step=7,call=2;rank=1,step=11,call=2;rank=0,step=16,call=8"
-    status = job.survives("-n 2 --standbys 1", faults, train, "stormy.pt", True)
+    status = job.survives("-n 2 --standbys 1 --transport=tcp", faults, train, "stormy.pt", True)
     calm, stormy = (torch.load(job.folder / name) for name in ["calm.pt", "stormy.pt"])
     torch.testing.assert_close(stormy, calm, rtol=0, atol=0)
     assert status["lostSteps"] <= 4 and status["step"] == 15 and status["metrics"]["loss"] > 0
@@ -76,7 +76,7 @@ def test_at_a_fixed_size_deaths_change_no_bit_despite_dropout_and_batch_norm(job
 def test_shrinking_and_resuming_at_another_size_for_longer_match_one_process(job):
     assert job.launch(job.command(train, "alone.pt", False, 3)).returncode == 0
     job.survives(
-        "-n 3 --min 1 --transport=tcp",
+        "-n 3 --min 1",
         "rank=1,step=12,call=3;rank=0,step=15,call=5",
         train,
         "some.pt",
@@ -111,7 +111,7 @@ def irregular():
 
 
 def test_a_second_backward_pass_after_the_buckets_left_has_the_step_redone(job):
-    job.passes("-n 2", irregular)
+    job.passes("-n 2 --transport=tcp", irregular)
 
 
 def faulty(kind):

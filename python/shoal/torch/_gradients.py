@@ -1,12 +1,15 @@
 """Summing gradients over a step's pieces and over the workers.
 
-They are scaled into buckets that a pod's ranks share. Once a program has shown that it leaves its
-gradients alone after one backward pass, each bucket sets off as soon as that pass has filled it.
-The buckets and their order are the same either way, and so are the bits.
+Small gradients are scaled into buckets that a pod's ranks share. A large one is a bucket by itself,
+and is summed where it lies. Once a program has shown that it leaves its gradients alone after one
+backward pass, each bucket sets off as soon as that pass has filled it, unless that would only take
+a core from the pass. The buckets and their order are the same either way, and
+so are the bits.
 """
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import torch
 
@@ -18,14 +21,54 @@ _ALIGNMENT = 16
 
 
 @dataclass
+class _Bucket:
+    data: torch.Tensor | None
+    """Nothing until a large parameter has its gradient."""
+    factor: float = 1.0
+    """What the data has yet to be multiplied by."""
+    awaited: int = 0
+
+
+@dataclass
 class _Slot:
     parameter: torch.Tensor
-    view: torch.Tensor
-    bucket: int
+    bucket: _Bucket
+    is_large: bool
+    strides: tuple[int, ...]
+    view: torch.Tensor | None = None
     is_filled: bool = False
     is_sparse: bool = False
     seen: tuple[int, int] | None = None
     """Which gradient this piece's backward pass left, and in which version."""
+
+    def room(self) -> torch.Tensor:
+        if self.view is None:
+            shape, dtype = self.parameter.shape, _sum_type(self.parameter)
+            return self.adopt(torch.empty_strided(shape, self.strides, dtype=dtype), 1.0)
+        return self.view
+
+    def adopt(self, gradient: torch.Tensor, factor: float) -> torch.Tensor:
+        self.view, self.bucket.factor = gradient, factor
+        self.bucket.data = gradient.as_strided([gradient.numel()], [1])
+        return gradient
+
+    @torch.no_grad()
+    def add(self, factor: float) -> None:
+        gradient, bucket = self.parameter.grad, self.bucket
+        assert gradient is not None
+        self.is_sparse = gradient.is_sparse
+        is_plain = not gradient.is_sparse and gradient.dtype == _sum_type(self.parameter)
+        if self.is_filled:
+            room = self.room() if bucket.factor == 1 else self.room().mul_(bucket.factor)
+            room.add_(gradient.to(room.dtype), alpha=factor)
+            bucket.factor = 1.0
+        elif not is_plain:
+            self.room().zero_().add_(gradient.to(self.room().dtype), alpha=factor)
+        elif self.is_large and gradient.stride() == self.strides:
+            self.adopt(gradient.detach(), factor)
+        else:
+            torch.mul(gradient, factor, out=self.room())
+        self.is_filled = True
 
 
 class Gradients:
@@ -34,25 +77,28 @@ class Gradients:
         self.is_spoiled = False
         """Buckets set off that turned out to be wrong, so the step must be done again."""
         self._group = world._group
-        self._buckets: list[torch.Tensor] = []
+        self._buckets: list[_Bucket] = []
         self._slots: list[_Slot] = []
         for members in _grouped(parameters):
             self._add_bucket(world, members)
         self._pending: list[_native.Pending | None] = []
-        self._awaited: list[int] = []
         self._early_factor: float | None = None
-        self._is_regular, self._was_ever_irregular = False, False
+        self._is_regular, self._was_ever_spoiled = False, False
+        _native.keep_freed_memory(4 * sum(parameter.nbytes for parameter in parameters))
         self._hooks = [
             slot.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, slot))
             for slot in self._slots
         ]
 
     def _add_bucket(self, world: Group, members: list[torch.Tensor]) -> None:
+        is_large = members[0].nbytes >= BUCKET_BYTES
         sizes = [-(-member.numel() // _ALIGNMENT) * _ALIGNMENT for member in members]
-        bucket = world.empty(sum(sizes), _sum_type(members[0]))
-        for member, room in zip(members, bucket.split(sizes), strict=True):
-            view = room.as_strided(member.shape, torch.empty_like(member, device="meta").stride())
-            self._slots.append(_Slot(member, view, len(self._buckets)))
+        bucket = _Bucket(None if is_large else world.empty(sum(sizes), _sum_type(members[0])))
+        for member, offset in zip(members, accumulate(sizes, initial=0), strict=False):
+            slot = _Slot(member, bucket, is_large, torch.empty_like(member, device="meta").stride())
+            if bucket.data is not None:
+                slot.view = bucket.data.as_strided(member.shape, slot.strides, offset)
+            self._slots.append(slot)
         self._buckets.append(bucket)
 
     def close(self) -> None:
@@ -61,21 +107,31 @@ class Gradients:
 
     def begin_piece(self, factor: float, is_last: bool) -> None:
         """`factor` is the piece's part in the step, unless the program then gives a weight."""
-        if is_last and self._is_regular and not self._was_ever_irregular:
-            self._early_factor, self._awaited = factor, [0] * len(self._buckets)
+        is_safe = is_last and self._is_regular and not self._was_ever_spoiled
+        if is_safe and self._group.can_overlap(torch.get_num_threads()):
+            self._early_factor = factor
             for slot in self._slots:
-                self._awaited[slot.bucket] += 1
+                slot.bucket.awaited += 1
 
     def _on_gradient(self, slot: _Slot, parameter: torch.Tensor) -> None:
         if slot.seen is not None:
             slot.seen = (0, 0)
             return
         slot.seen = _stamp(parameter)
-        if self._early_factor is not None:
-            self._add(slot, self._early_factor)
-            self._awaited[slot.bucket] -= 1
-            while (next_ := len(self._pending)) < len(self._buckets) and not self._awaited[next_]:
-                self._pending.append(self._group.allreduce(self._buckets[next_], "sum", True))
+        if self._early_factor is None:
+            return
+        slot.add(self._early_factor)
+        slot.bucket.awaited -= 1
+        while len(self._pending) < len(self._buckets):
+            if (bucket := self._buckets[len(self._pending)]).awaited:
+                break
+            self._pending.append(self._group.allreduce_weighted(bucket.data, bucket.factor, True))
+            # The program must not find a gradient half summed when backward() returns.
+            torch.autograd.Variable._execution_engine.queue_callback(self._settle)
+
+    def _settle(self) -> None:
+        if self._pending and (last := self._pending[-1]) is not None:
+            last.settle(None)
 
     def end_piece(self, factor: float, is_weighted: bool) -> None:
         was_early, self._early_factor = self._early_factor is not None, None
@@ -83,54 +139,35 @@ class Gradients:
         for slot in self._slots:
             is_regular &= slot.seen == _stamp(slot.parameter)
             if factor and not was_early and slot.parameter.grad is not None:
-                self._add(slot, factor)
+                slot.add(factor)
             slot.parameter.grad, slot.seen = None, None
         self._is_regular, self.is_spoiled = is_regular, was_early and not is_regular
-        self._was_ever_irregular |= self.is_spoiled
-
-    @torch.no_grad()
-    def _add(self, slot: _Slot, factor: float) -> None:
-        gradient = slot.parameter.grad
-        assert gradient is not None
-        if gradient.is_sparse or gradient.dtype != slot.view.dtype:
-            slot.is_sparse = gradient.is_sparse
-            (slot.view if slot.is_filled else slot.view.zero_()).add_(
-                gradient.to(slot.view.dtype), alpha=factor
-            )
-        elif slot.is_filled:
-            slot.view.add_(gradient, alpha=factor)
-        else:
-            torch.mul(gradient, factor, out=slot.view)
-        slot.is_filled = True
+        self._was_ever_spoiled |= self.is_spoiled
 
     def reduce(self) -> list[bool]:
         """Returns which parameters have a gradient here, and then which have a sparse one."""
-        sent = len(self._pending)
         for slot in self._slots:
-            if not slot.is_filled and slot.bucket >= sent:
-                slot.view.zero_()
+            if not slot.is_filled:
+                slot.room().zero_()
         for pending in self._pending:
             if pending is not None:
                 pending.wait()
-        for bucket in self._buckets[sent:]:
-            self._group.allreduce(bucket, "sum", False)
+        for bucket in self._buckets[len(self._pending) :]:
+            self._group.allreduce_weighted(bucket.data, bucket.factor, False)
         return [slot.is_filled for slot in self._slots] + [slot.is_sparse for slot in self._slots]
 
     def hand_over(self, flags: list[float], factor: float) -> None:
         """Gives the sums to the parameters. `flags` is what `reduce` returned, summed over ranks."""
         if factor != 1:
-            torch._foreach_mul_(self._buckets, factor)
-        for slot, is_used, is_sparse in zip(
-            self._slots, flags, flags[len(self._slots) :], strict=False
-        ):
+            torch._foreach_mul_([it.data for it in self._buckets if it.data is not None], factor)
+        sparse = flags[len(self._slots) :]
+        for slot, is_used, is_sparse in zip(self._slots, flags, sparse, strict=False):
             if is_used:
-                gradient = slot.view.to(slot.parameter.dtype)
+                gradient = slot.room().to(slot.parameter.dtype)
                 slot.parameter.grad = gradient.to_sparse(1) if is_sparse else gradient
 
     def clear(self) -> None:
-        for pending in self._pending:
-            if pending is not None:
-                pending.settle(None)
+        self._settle()
         self._pending, self._early_factor, self.is_spoiled = [], None, False
         for slot in self._slots:
             slot.parameter.grad, slot.seen, slot.is_filled, slot.is_sparse = (
@@ -139,6 +176,9 @@ class Gradients:
                 False,
                 False,
             )
+            slot.bucket.awaited = 0
+            if slot.is_large:
+                slot.view = slot.bucket.data = None
 
 
 def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
@@ -152,10 +192,13 @@ def _sum_type(parameter: torch.Tensor) -> torch.dtype:
 
 
 def _grouped(parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """In the order in which a backward pass most likely reaches them."""
+    """In the order in which a backward pass most likely fills them."""
     groups: list[list[torch.Tensor]] = []
     filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
     for parameter in reversed(parameters):
+        if parameter.nbytes >= BUCKET_BYTES:
+            groups.append([parameter])
+            continue
         members, size = filling.pop(dtype := _sum_type(parameter), ([], 0))
         members.append(parameter)
         if size + parameter.nbytes < BUCKET_BYTES:

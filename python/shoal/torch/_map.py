@@ -60,7 +60,7 @@ class _Call(torch.autograd.Function):
         return *(torch.from_numpy(it).to(like).view_as(like) for it, like in both), None, None, None
 
 
-def job(form: Form, f: Any, shared: Any) -> Callable[[Any, Any], Any]:
+def job(form: Form, f: Any) -> Callable[[Any, Any, Any], Any]:
     def tensor(values: Any, layout: Layout | None) -> Any:
         if layout is None:
             return None
@@ -69,12 +69,12 @@ def job(form: Form, f: Any, shared: Any) -> Callable[[Any, Any], Any]:
         return made.requires_grad_(form.is_backward and made.is_floating_point())
 
     @torch.no_grad()
-    def forward(row: Any, data: Any) -> Any:
+    def forward(shared: Any, row: Any, data: Any) -> Any:
         output = f(tensor(shared, form.shared), tensor(row, form.params), data)
         return _numbers(output) if torch.is_tensor(output) else output
 
     @torch.enable_grad()
-    def backward(row: Any, data: Any) -> Any:
+    def backward(shared: Any, row: Any, data: Any) -> Any:
         own, upstream = numpy.split(row[1:], [int(row[0])])
         inputs = [tensor(shared, form.shared), tensor(own, form.params)]
         output = f(*inputs, data)

@@ -28,7 +28,7 @@ class Step:
 
     def begin_piece(self, samples: int, is_last: bool) -> None:
         self.piece, self.reported = (samples, is_last), {}
-        self._gradients.begin_piece(samples / self._batch, is_last and self._world.size > 1)
+        self._gradients.begin_piece(samples / self._batch, is_last)
 
     def end_piece(self, weight: float | None) -> bool:
         """True if it was the last."""

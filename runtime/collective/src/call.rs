@@ -24,9 +24,10 @@ pub(crate) enum Kind {
     AllreduceWith,
     CreateGroup,
     RollCall,
+    AllreduceWeighted,
 }
 
-const NAMES: [&str; 14] = [
+const NAMES: [&str; 15] = [
     "allreduce",
     "broadcast",
     "allgather",
@@ -41,6 +42,7 @@ const NAMES: [&str; 14] = [
     "allreduce_with",
     "create_group",
     "the trainer",
+    "allreduce_weighted",
 ];
 
 /// The first word holds the kind, type and operation, a byte each, and the root in its upper half.

@@ -19,6 +19,11 @@ impl Pages {
         Ok(Self(pages))
     }
 
+    /// Takes the page faults now, so that whoever fills the pages does not.
+    pub fn populate(&mut self) {
+        self.0.iter_mut().step_by(4096).for_each(|byte| *byte = std::hint::black_box(0));
+    }
+
     pub fn bytes(&mut self) -> &mut [u8] {
         &mut self.0
     }
@@ -28,10 +33,11 @@ impl Pages {
     }
 }
 
-/// A copy of `parts`, one after another.
-pub fn joined(parts: &[Bytes]) -> io::Result<Bytes> {
+/// A copy of `parts`, one after another, in `room` if that is large enough.
+pub fn joined(parts: &[Bytes], room: Option<Pages>) -> io::Result<Bytes> {
     let len: usize = parts.iter().map(Bytes::len).sum();
-    let mut pages = Pages::new(len as u64)?;
+    let mut pages =
+        room.filter(|room| room.0.len() >= len).map_or_else(|| Pages::new(len as u64), Ok)?;
     let cores = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS);
     let share = len.div_ceil(cores).max(BYTES_PER_THREAD);
     let fill = |(index, mut into): (usize, &mut [u8])| {
@@ -45,18 +51,18 @@ pub fn joined(parts: &[Bytes]) -> io::Result<Bytes> {
         }
     };
     std::thread::scope(|scope| {
-        let mut shares = pages.bytes().chunks_mut(share).enumerate();
+        let mut shares = pages.bytes()[..len].chunks_mut(share).enumerate();
         let own = shares.next();
         shares.for_each(|share| drop(scope.spawn(move || fill(share))));
         own.into_iter().for_each(fill);
     });
-    Ok(pages.freeze())
+    Ok(pages.freeze().slice(..len))
 }
 
 #[test]
 fn parts_are_joined_across_the_threads_shares() {
     let part = |len: usize| (0..len).map(|at| (at % 251) as u8).collect::<Bytes>();
     let parts = [5, 0, BYTES_PER_THREAD - 9, 7, BYTES_PER_THREAD, 3].map(part);
-    assert!(joined(&parts).unwrap() == parts.concat());
-    assert!(joined(&[]).unwrap().is_empty());
+    assert!(joined(&parts, Pages::new(50 << 20).ok()).unwrap() == parts.concat());
+    assert!(joined(&[], None).unwrap().is_empty());
 }

@@ -39,6 +39,10 @@ pub(crate) mod sealed {
         fn divide(self, _count: usize) -> Self {
             self
         }
+
+        fn times(self, _factor: f64) -> Self {
+            self
+        }
     }
 
     /// The type that sums are kept in. It is the element's own, except for the halves.
@@ -129,6 +133,11 @@ macro_rules! float {
             #[inline(always)]
             fn divide(self, count: usize) -> Self {
                 self / count as Self
+            }
+
+            #[inline(always)]
+            fn times(self, factor: f64) -> Self {
+                self * factor as Self
             }
         }
     };

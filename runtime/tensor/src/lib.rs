@@ -8,4 +8,4 @@ mod reduce;
 pub use copy::{claim, refill};
 pub use dtype::{Bool, DType, Element};
 pub use half::{bf16, f16};
-pub use reduce::{Op, Reducer, reduce};
+pub use reduce::{Op, Reducer, reduce, scale};

@@ -155,6 +155,25 @@ pub fn reduce<T: Element>(into: &mut [T], operands: &[&[T]], op: Op) {
     }
 }
 
+/// Multiplies floats by `factor`, and leaves other types alone.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub fn scale<T: Element>(data: &mut [T], factor: f64) {
+    if factor == 1.0 {
+        return;
+    }
+    let times = |wide: &mut [T::Wide]| wide.iter_mut().for_each(|it| *it = it.times(factor));
+    if size_of::<T>() == size_of::<T::Wide>() {
+        return times(cast_slice_mut(data));
+    }
+    let mut wide = [T::Wide::zeroed(); BLOCK];
+    for block in data.chunks_mut(BLOCK) {
+        let wide = &mut wide[..block.len()];
+        T::widen(block, wide);
+        times(wide);
+        T::narrow(wide, block);
+    }
+}
+
 /// Gives the whole result for two operands, a mean included.
 fn fold_halves<T: Element, const OP: usize>(into: &mut [u8], from: &[u8]) {
     // Smaller blocks than usual, because even the shortest call has to clear them.

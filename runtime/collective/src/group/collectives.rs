@@ -10,6 +10,9 @@ use crate::Error;
 use crate::call::{Call, Kind};
 use crate::engine::{Engine, split};
 
+/// For each rank.
+const WEIGHTED_BYTES: usize = 128 << 10;
+
 impl Group {
     /// Combines the ranks' `data` in place. Every rank gets the same bits.
     #[inline]
@@ -17,6 +20,29 @@ impl Group {
         let call = reduction::<T>(Kind::Allreduce, op)?.count(data.len());
         self.call(call, |engine| allreduce(engine, data, op))
             .or_else(|error| self.take_back(data).and(Err(error)))
+    }
+
+    /// Sums the ranks' floats, each times its own `factor`, at little more than a plain sum's cost.
+    pub fn allreduce_weighted<T: Element>(&self, data: &mut [T], factor: f64) -> Result<(), Error> {
+        reduction::<T>(Kind::Allreduce, Op::Mean)?;
+        let call = Call::on::<T>(Kind::AllreduceWeighted).count(data.len());
+        let summed = self.call(call, |engine| {
+            let mut most = [factor.to_bits(), !factor.to_bits()];
+            engine.allreduce(cast_slice_mut(&mut most), Reducer::of_counts(Op::Max))?;
+            // A factor that all have is best applied last, when the sums are sure to be in cache.
+            let (before, after) = if most[0] == !most[1] { (1.0, factor) } else { (factor, 1.0) };
+            let is_one_pod = engine.local_ranks().len() == engine.size();
+            let window = if is_one_pod {
+                WEIGHTED_BYTES * engine.size() / size_of::<T>()
+            } else {
+                usize::MAX
+            };
+            data.chunks_mut(window).try_for_each(|window| {
+                shoal_tensor::scale(window, before);
+                allreduce(engine, window, Op::Sum).map(|()| shoal_tensor::scale(window, after))
+            })
+        });
+        summed.or_else(|error| self.take_back(data).and(Err(error)))
     }
 
     /// Like [`Self::allreduce`], after `prepare` has filled `data`. If the group has already failed,

@@ -8,6 +8,7 @@ mod named;
 mod pending;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
@@ -58,7 +59,7 @@ struct Shared {
 struct Layout {
     membership: Membership,
     post: Arc<Post>,
-    local_rank: usize,
+    local_ranks: Range<usize>,
     /// Empty for the group of a whole job.
     world_ranks: Vec<usize>,
     children: BTreeMap<String, named::Named>,
@@ -81,7 +82,7 @@ impl Group {
         let layout = Layout {
             membership: Membership::default(),
             post: engine.post.clone(),
-            local_rank: 0,
+            local_ranks: 0..1,
             world_ranks: Vec::new(),
             children: BTreeMap::new(),
             is_destroyed: false,
@@ -132,7 +133,7 @@ impl Group {
         shared.size.store(membership.members.len(), Ordering::Relaxed);
         let mut layout = shared.layout.lock();
         (layout.membership, layout.post) = (membership.clone(), engine.post.clone());
-        layout.local_rank = rank - engine.local_ranks().start;
+        layout.local_ranks = engine.local_ranks();
         drop(layout);
         joined.map_err(|fault| self.fail(fault, &"joining"))
     }
@@ -149,7 +150,12 @@ impl Group {
 
     /// This rank's number among the neighbouring ranks that it shares memory with.
     pub fn local_rank(&self) -> usize {
-        self.shared.layout.lock().local_rank
+        self.rank() - self.shared.layout.lock().local_ranks.start
+    }
+
+    /// How many ranks those are, with this one.
+    pub fn local_size(&self) -> usize {
+        self.shared.layout.lock().local_ranks.len()
     }
 
     /// The name of the pod that `rank` runs in or, outside Shoal, of its machine.

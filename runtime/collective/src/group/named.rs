@@ -98,15 +98,20 @@ impl Group {
         let is_destroyed = |name| all.iter().any(|theirs| theirs.get(name).is_some_and(|it| it.1));
         let rebuilt = |(name, (ranks, _)): (&String, &(Vec<usize>, bool))| {
             let old = self.shared.layout.lock().children.get(name).and_then(|it| it.group.clone());
-            let present: Vec<_> = ranks.iter().copied().filter(|&rank| rank < self.size()).collect();
+            let present: Vec<_> =
+                ranks.iter().copied().filter(|&rank| rank < self.size()).collect();
             let group = self.form(&present, old.clone())?.or(old);
-            Ok((name.clone(), Named { ranks: ranks.clone(), group, is_destroyed: false, is_unclaimed: true }))
+            Ok((
+                name.clone(),
+                Named { ranks: ranks.clone(), group, is_destroyed: false, is_unclaimed: true },
+            ))
         };
         for (name, Named { group, .. }) in &self.shared.layout.lock().children {
             let error = Error::Invalid(format!("this worker is not in the group {name:?} now"));
             group.iter().for_each(|group| group.refuse_calls(error.clone()));
         }
-        let wanted = donor.iter().flat_map(|&donor| &all[donor]).filter(|(name, _)| !is_destroyed(*name));
+        let wanted =
+            donor.iter().flat_map(|&donor| &all[donor]).filter(|(name, _)| !is_destroyed(*name));
         let children = wanted.map(rebuilt).collect::<Result<_, Error>>()?;
         self.shared.layout.lock().children = children;
         Ok(())

@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use shoal_core::env::StorageSettings;
 use shoal_core::limits::STORAGE_TEXT_BYTES;
 use shoal_member::Reporter;
-use shoal_storage::{Archive, Bundle, Error as StorageError, Snapshot};
+use shoal_storage::{Archive, Bundle, Error as StorageError, Pages, Snapshot};
 
 use super::Held;
 use super::locals::Slots;
@@ -17,6 +17,8 @@ use crate::Error;
 /// After a failure, the next try comes this soon if the job waits for it, and otherwise within ten
 /// times as long.
 pub(super) const RETRY: Duration = Duration::from_secs(3);
+/// From this size, page faults would be most of a snapshot's pause.
+const LARGE_BYTES: usize = 32 << 20;
 const LOCAL: &str = "local-";
 
 pub(super) struct Durable {
@@ -33,6 +35,8 @@ struct Writer {
     /// The version that storage has.
     saved: Option<u64>,
     failed: Option<Instant>,
+    /// Memory that has been made ready for the next snapshot.
+    room: Option<Pages>,
 }
 
 impl Durable {
@@ -41,9 +45,9 @@ impl Durable {
     }
 
     pub fn is_due(&self) -> bool {
-        let Writer { is_busy, failed, .. } = *self.writer.0.lock();
+        let Writer { is_busy, failed, ref room, .. } = *self.writer.0.lock();
         let is_retry = failed.is_some_and(|failed| failed.elapsed() > 10 * RETRY);
-        !is_busy && (self.age() >= self.settings.every || is_retry)
+        !is_busy && (self.age() >= self.settings.every || is_retry || room.is_some())
     }
 
     pub fn age(&self) -> Duration {
@@ -71,7 +75,7 @@ impl Durable {
     /// become rank 0.
     pub fn forget(&self) {
         let writer = &mut *self.writer.0.lock();
-        (writer.saved, writer.failed) = (None, None);
+        (writer.saved, writer.failed, writer.room) = (None, None, None);
         self.reporter.saving(|saving| saving.trouble = None);
     }
 
@@ -80,15 +84,49 @@ impl Durable {
         self.writer.0.lock().failed = None;
     }
 
+    /// Begins a checkpoint that nothing waits for. A large lazy state first has memory made ready
+    /// in the background, and is due again when it is.
+    pub fn start_gently(&mut self, version: u64, held: &Held, locals: &Slots) -> Result<(), Error> {
+        let len = match held {
+            Held::Lazy(state) if self.writer.0.lock().room.is_none() => {
+                state()?.iter().map(|part| part.len()).sum()
+            }
+            _ => 0,
+        };
+        // The margin is for the text in its header, which may grow by then.
+        let Some(Ok(mut room)) = (len >= LARGE_BYTES).then(|| Pages::new(len as u64 + (1 << 20)))
+        else {
+            return self.start(version, held, locals);
+        };
+        self.in_background(move |writer| {
+            room.populate();
+            writer.lock().room = Some(room);
+        })
+    }
+
+    fn in_background(
+        &self,
+        work: impl FnOnce(&Mutex<Writer>) + Send + 'static,
+    ) -> Result<(), Error> {
+        let (shared, mut writer) = (self.writer.clone(), self.writer.0.lock());
+        let started = std::thread::Builder::new().name("shoal-saving".into()).spawn(move || {
+            work(&shared.0);
+            shared.0.lock().is_busy = false;
+            shared.1.notify_all();
+        });
+        writer.is_busy = started.is_ok();
+        started.map(drop).map_err(Error::during("start a thread"))
+    }
+
     /// Returns once the state is copied. A failure to write it shows only in the status.
-    pub fn start(&mut self, version: u64, held: &Held, locals: &Slots) -> Result<(), Error> {
-        let state = held.snapshot()?;
+    fn start(&mut self, version: u64, held: &Held, locals: &Slots) -> Result<(), Error> {
+        let room = self.writer.0.lock().room.take();
+        let state = held.snapshot(room)?;
         let locals =
             locals.held.iter().map(|(slot, bytes)| (format!("{LOCAL}{slot}"), bytes.clone()));
         let mut files: BTreeMap<_, _> = locals.collect();
-        let (settings, reporter, writer) =
-            (self.settings.clone(), self.reporter.clone(), self.writer.clone());
-        let write = move || {
+        let (settings, reporter) = (self.settings.clone(), self.reporter.clone());
+        self.in_background(move |writer| {
             files
                 .insert(Snapshot::STATE[usize::from(Bundle::parse(&state).is_err())].into(), state);
             let saved =
@@ -104,13 +142,8 @@ impl Durable {
             }
             let (saved, failed) =
                 (saved.is_ok().then_some(version), saved.is_err().then(Instant::now));
-            *writer.0.lock() = Writer { is_busy: false, saved, failed };
-            writer.1.notify_all();
-        };
-        let mut writer = self.writer.0.lock();
-        let started = std::thread::Builder::new().name("shoal-saving".into()).spawn(write);
-        writer.is_busy = started.is_ok();
-        started.map(drop).map_err(Error::during("start a thread"))
+            *writer.lock() = Writer { is_busy: true, saved, failed, room: None };
+        })
     }
 
     /// Takes a step towards having `version` in storage, and says whether it is there. With
@@ -122,7 +155,7 @@ impl Durable {
         locals: &Slots,
         is_stale: &mut bool,
     ) -> Result<bool, Error> {
-        let Writer { is_busy, saved, failed } = *self.writer.0.lock();
+        let Writer { is_busy, saved, failed, .. } = *self.writer.0.lock();
         if !is_busy && saved == Some(version) && !*is_stale {
             return Ok(true);
         }

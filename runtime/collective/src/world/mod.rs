@@ -271,7 +271,7 @@ impl World {
             let durable = self.durable.as_mut().expect("only a job with storage wishes for it");
             durable.restart_the_clock();
             if self.group.rank() == 0 {
-                durable.start(version, &self.held, &locals)?;
+                durable.start_gently(version, &self.held, &locals)?;
             }
         }
         if wishes.regroup {

@@ -40,11 +40,11 @@ impl Held {
     }
 
     /// The state, in memory that training will not change.
-    pub fn snapshot(&self) -> Result<Bytes, Error> {
+    pub fn snapshot(&self, room: Option<Pages>) -> Result<Bytes, Error> {
         match self {
             Self::Bytes(bytes) => Ok(bytes.clone()),
             Self::Lazy(state) => {
-                shoal_storage::joined(&state()?).map_err(Error::during("copy the state"))
+                shoal_storage::joined(&state()?, room).map_err(Error::during("copy the state"))
             }
         }
     }

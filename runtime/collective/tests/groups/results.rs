@@ -17,6 +17,21 @@ fn allreduce_matches_a_plain_sum() {
 }
 
 #[test]
+fn a_weighted_sum_scales_each_ranks_part() {
+    for (hosts, count) in [([0, 0, 0], 0), ([0, 0, 0], 400_003), ([0, 1, 1], 70_001)] {
+        Job::new(&hosts, true).all(|group| {
+            let mut halves = vec![shoal_collective::bf16::ONE; count];
+            let mut data: Vec<_> = (0..count).map(|at| at as f32).collect();
+            group.allreduce_weighted(&mut data, group.rank() as f64)?;
+            group.allreduce_weighted(&mut halves, group.rank() as f64)?;
+            group.allreduce_weighted(&mut halves, 0.5)?;
+            assert!((0..count).all(|at| data[at] == 3.0 * at as f32 && halves[at].to_f32() == 4.5));
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn only_some_ranks_may_bring_shared_buffers() {
     let sums = Job::new(&[0, 0, 0], false).all(|group| {
         in_either_buffer(group, group.rank() == 1, vec![2u32; 99_999], |group, data| {
