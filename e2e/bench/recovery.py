@@ -76,7 +76,7 @@ def running(commands: list[list[str]]) -> Iterator[Callable[[], list[Step]]]:
         for command in commands:
             subprocess.Popen(command, env=os.environ | ENV, cwd=folder, stdout=log, stderr=log)
         try:
-            until(lambda: sum(step.size == 3 for step in steps()) > 600)
+            until(lambda: sum(step.size == 3 for step in steps()) > 300)
             yield steps
         finally:
             end_everything()

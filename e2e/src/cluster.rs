@@ -2,6 +2,7 @@
 //! release `shoal` in `shoal-system`.
 
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
@@ -95,6 +96,31 @@ impl Namespace {
         (forward, port.unwrap())
     }
 
+    /// Makes the claim `data`, on a folder that every node sees.
+    pub fn claim(&self) -> Claim<'_> {
+        let folder =
+            tempfile::tempdir_in(std::env::var("SHOAL_E2E_SHARED").unwrap_or("/tmp".into()))
+                .unwrap();
+        std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)).unwrap();
+        let (size, modes) = (json!({"storage": "1Gi"}), ["ReadWriteMany"]);
+        self.apply(&json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": self.name}, "spec": {
+            "capacity": size, "accessModes": modes, "hostPath": {"path": folder.path()},
+            "claimRef": {"namespace": self.name, "name": "data"},
+        }}));
+        self.apply(&json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": {
+            "resources": {"requests": size}, "accessModes": modes, "volumeName": self.name, "storageClassName": "",
+        }}));
+        Claim { namespace: self, folder }
+    }
+
+    /// A `shoal` command, in this namespace.
+    pub fn shoal(&self, words: &str) -> Result<String, String> {
+        output(
+            Command::new(crate::program("shoal")).args(words.split(' ')).args(["-n", &self.name]),
+            "",
+        )
+    }
+
     pub fn job(&self, name: &str) -> Job<'_> {
         Job { namespace: self, name: name.into() }
     }
@@ -124,6 +150,19 @@ impl Drop for Namespace {
             let _ = self.try_kubectl("delete trainingjobs --all", "");
             let _ = self.try_kubectl(&format!("delete namespace {} --wait=false", self.name), "");
         }
+    }
+}
+
+pub struct Claim<'a> {
+    namespace: &'a Namespace,
+    pub folder: tempfile::TempDir,
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let _ = self
+            .namespace
+            .try_kubectl(&format!("delete pv {} --wait=false", self.namespace.name), "");
     }
 }
 

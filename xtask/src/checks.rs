@@ -64,8 +64,11 @@ fn python_tests(python: &Path, skipped: &mut Vec<String>) -> anyhow::Result<()> 
 }
 
 pub fn scenarios(filter: Option<&str>) -> anyhow::Result<()> {
-    tools::debian(&["prometheus"])?;
+    tools::debian(&["prometheus", "dataset-fashion-mnist"])?;
     let python = tools::python()?;
+    if !Command::new(&python).args(["-c", "import shoal"]).works() {
+        tools::install_package(&python)?;
+    }
     let mut test = cargo(&format!("{TEST} --test cluster -- --ignored --test-threads=1"));
     // Cargo stays outside the cluster's network, and starts the test program inside it.
     let host = command("rustc --print host-tuple").read()?.to_uppercase().replace('-', "_");

@@ -86,7 +86,7 @@ fn kubectl_and_validate_refuse_the_same_mistakes() {
         namespace
             .try_kubectl("apply -f -", &changed.to_string())
             .unwrap_err()
-            .contains("cannot change")
+            .contains("only while the job is suspended")
     );
 }
 

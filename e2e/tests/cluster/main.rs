@@ -5,6 +5,7 @@ mod jobs;
 mod monitoring;
 mod pytorch;
 mod recovery;
+mod storage;
 
 use serde_json::{Value, json};
 use shoal_e2e::cluster::{Job, Namespace};
@@ -16,6 +17,11 @@ fn running(command: &[&str]) -> Value {
 
 /// Training that outlasts any test and logs each step, with its pods spread over the nodes.
 fn endless(namespace: &Namespace, replicas: u32, min: u32) -> Job<'_> {
+    endless_with(namespace, json!({"workers": {"replicas": replicas, "minReplicas": min}}))
+}
+
+fn endless_with(namespace: &Namespace, spec: Value) -> Job<'_> {
+    let replicas = spec["workers"]["replicas"].as_u64().unwrap();
     let mut pod = running(&[
         "shoal",
         "workload",
@@ -31,12 +37,8 @@ fn endless(namespace: &Namespace, replicas: u32, min: u32) -> Job<'_> {
         "nodeTaintsPolicy": "Honor",
         "labelSelector": {"matchLabels": {"e2e": "worker"}},
     }]);
-    let job = namespace.submit(
-        "train",
-        json!({"workers": {"replicas": replicas, "minReplicas": min}}),
-        pod,
-    );
-    job.await_training(replicas.into());
+    let job = namespace.submit("train", spec, pod);
+    job.await_training(replicas);
     job
 }
 

@@ -1,10 +1,10 @@
 use std::process::{Command, Stdio};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use shoal_e2e::cluster::{Background, Namespace, output};
 use shoal_e2e::{GARBAGE, send_garbage, until};
 
-use crate::endless;
+use crate::{endless, endless_with};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -43,7 +43,11 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
     };
     until("the first scrape", || values("up") == [1.0]);
 
-    let job = endless(&namespace, 2, 2);
+    let _claim = namespace.claim();
+    let job = endless_with(
+        &namespace,
+        json!({"workers": {"replicas": 2}, "storage": {"claimName": "data"}}),
+    );
     // A series' first increase is invisible to rate(), so etcd is given more to do.
     namespace.shell(&job.pod_names()[0], "kill -9 -1").unwrap();
     let installed = system.get("configmap -l grafana_dashboard=1");

@@ -4,9 +4,10 @@ use serde_json::{Value, json};
 use shoal_e2e::cluster::{Namespace, output};
 use shoal_e2e::{python, source, until};
 
-/// A pod that runs `script` with PyTorch: in the image `SHOAL_E2E_TORCH_IMAGE`, which on the test
+/// A pod that runs an `example` with PyTorch: in the image `SHOAL_E2E_TORCH_IMAGE`, which on the test
 /// cluster is empty and borrows this machine's Python.
-fn torch_pod(script: &str) -> Value {
+fn torch_pod(example: &str, arguments: &str) -> Value {
+    let script = std::fs::read_to_string(source("examples").join(example)).unwrap();
     let image = std::env::var("SHOAL_E2E_TORCH_IMAGE").expect("SHOAL_E2E_TORCH_IMAGE has PyTorch");
     let (mut interpreter, mut borrowed) = ("python".to_owned(), Vec::new());
     if image.ends_with(":lab") {
@@ -30,7 +31,8 @@ fn torch_pod(script: &str) -> Value {
             )
         })
         .unzip();
-    let command = json!([interpreter, "-c", script, "--steps=300", "--pause=0.02"]);
+    let command =
+        [&*interpreter, "-c", &script].into_iter().chain(arguments.split(' ')).collect::<Vec<_>>();
     let env = json!([{"name": "USER", "value": "e2e"}]);
     json!({"volumes": volumes, "containers": [{"name": "main", "image": image, "command": command, "env": env, "volumeMounts": mounts}]})
 }
@@ -39,8 +41,8 @@ fn torch_pod(script: &str) -> Value {
 #[ignore = "needs a cluster"]
 fn an_unchanged_ddp_script_survives_a_killed_process() {
     let namespace = Namespace::new("privileged");
-    let script = std::fs::read_to_string(source("examples/ddp.py")).unwrap();
-    let job = namespace.submit("ddp", json!({"workers": {"replicas": 2}}), torch_pod(&script));
+    let pod = torch_pod("ddp.py", "--steps=300 --pause=0.02");
+    let job = namespace.submit("ddp", json!({"workers": {"replicas": 2}}), pod);
     job.await_phase("Running");
     let pods = job.pod_names();
     until("training", || job.log(&pods[0]).contains("step 20:"));
@@ -53,4 +55,25 @@ fn an_unchanged_ddp_script_survives_a_killed_process() {
             && log.matches("rank 0 of 2 starts").count() == 2
             && log.contains("step 300:")
     );
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn the_fashion_example_learns_through_a_killed_process_and_leaves_its_model_on_the_volume() {
+    let namespace = Namespace::new("privileged");
+    let (claim, mut pod) = (namespace.claim(), torch_pod("fashion.py", "--steps=500"));
+    pod["containers"][0]["env"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "OMP_NUM_THREADS", "value": "1"}));
+    let spec =
+        json!({"workers": {"replicas": 2, "minReplicas": 1}, "storage": {"claimName": "data"}});
+    let job = namespace.submit("fashion", spec, pod);
+    job.await_training(2);
+    namespace.shell(&job.pod_names()[0], "kill -9 -1").unwrap();
+    let status = job.await_phase("Succeeded");
+    assert!(status["metrics"]["accuracy"].as_f64() > Some(0.86), "{status:#}");
+    assert!(status["restarts"] == 1 && status["lostSteps"].as_u64() <= Some(1), "{status:#}");
+    let own = std::fs::read_dir(&claim.folder).unwrap().next().unwrap().unwrap().path();
+    assert!(own.join("output/fashion.pt").exists() && status["lastCheckpoint"]["step"] == 500);
 }
