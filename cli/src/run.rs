@@ -70,6 +70,11 @@ pub fn run(
     let job = match file {
         Some(file) => only_job(&file)?,
         None => {
+            // The folder of a name stands for its newest run.
+            let newest = |from: String| {
+                let run = std::fs::read_link(Path::new(&from).join("latest"));
+                run.map(|run| format!("{from}/{}", run.display())).unwrap_or(from)
+            };
             let spec = json!({
                 "workers": {
                     "replicas": shape.workers,
@@ -78,7 +83,7 @@ pub fn run(
                     "processesPerPod": shape.processes_per_pod,
                 },
                 "storage": {"claimName": local::VOLUME},
-                "checkpoint": {"everySeconds": shape.checkpoint_every, "resumeFrom": shape.resume_from},
+                "checkpoint": {"everySeconds": shape.checkpoint_every, "resumeFrom": shape.resume_from.map(newest)},
                 "failurePolicy": {"maxRestarts": shape.max_restarts},
             });
             manifest::for_command(shape.name.as_deref().unwrap_or("job"), spec, &command)?

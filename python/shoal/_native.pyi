@@ -11,6 +11,7 @@ class JobFailed(Error):
 
 STACK_FILE: str
 STACK_SIGNAL: int
+FATAL_EXIT: int
 ALIASES: str
 
 class Buffer:

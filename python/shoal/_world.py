@@ -5,7 +5,7 @@ import faulthandler
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from shoal import _native
 from shoal._group import Group
@@ -84,6 +84,11 @@ class World(Group):
     def finish(self) -> None:
         """Waits until every rank has come here. Calling it again does nothing."""
         self._finish()
+
+    def _fail_job(self, why: str) -> NoReturn:
+        """For a mistake that a restart would only hide."""
+        print(f"shoal: {why}", file=sys.stderr, flush=True)
+        os._exit(_native.FATAL_EXIT)
 
 
 _joined: World | None = None

@@ -51,6 +51,8 @@ mod _native {
     #[pymodule_export]
     const STACK_SIGNAL: i32 = shoal_core::env::STACK_SIGNAL;
     #[pymodule_export]
+    const FATAL_EXIT: i32 = shoal_core::env::FATAL_EXIT;
+    #[pymodule_export]
     const ALIASES: &str = shoal_collective::ALIASES;
     #[pymodule_export]
     use super::buffer::Buffer;

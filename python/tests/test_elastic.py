@@ -150,3 +150,22 @@ def test_a_worker_that_exits_within_a_step_takes_no_other_along(job):
     output, status = job.run("-n 2", faulty, "exit")
     assert (status["phase"], status["restarts"]) == ("Succeeded", 1), output
     assert not any(line.startswith("[0]") and "Mismatch" in line for line in output.splitlines())
+
+
+def capped(by):
+    model = nn.Linear(16, 1)
+    trainer = shoal.torch.Trainer(model, torch.optim.SGD(model.parameters()))
+    loader = trainer.batches(samples(120), 12)
+    assert len(loader) == 10
+    for epoch in range(4):
+        for count, (x, _) in enumerate(loader):
+            if (count if by == "count" else trainer.steps - 5 * epoch) == 5 - (by == "count"):
+                break
+            model(x).sum().backward()
+            trainer.step()
+
+
+def test_a_loop_is_capped_by_steps_and_never_silently_by_a_count_that_a_death_changed(job):
+    assert job.survives("-n 2 --min 1", "rank=1,step=8", capped, "steps")["step"] == 20
+    output, status = job.run("-n 2 --min 1", capped, "count", faults="rank=1,step=6")
+    assert status["phase"] == "Failed" and "Pass steps= to batches()" in status["message"], output

@@ -179,6 +179,13 @@ def test_the_workload_gives_the_known_fits(job, grouped, words, expected):
     assert fit["log_likelihood"] == pytest.approx(expected[-1], abs=2e-3)
 
 
+def test_a_predictor_as_large_as_a_timestamp_keeps_its_digits(job):
+    rows = [(at % 5, 1_700_000_000 + at, 0.5 * at + at % 5 + (-1) ** (at // 5)) for at in range(60)]
+    (job.folder / "t.csv").write_text("g,t,y\n" + "".join(f"{g},{t},{y}\n" for g, t, y in rows))
+    output = job.shoal("workload hierarchical --data t.csv --response y --predictors t --group g")
+    assert "slope_t 0.49" in output and "residual_sd 1.0" in output
+
+
 def radon(pool, path):
     import pandas
     import torch

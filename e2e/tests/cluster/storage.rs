@@ -36,7 +36,9 @@ fn a_job_is_suspended_changed_resumed_exported_and_outlived_by_its_checkpoints()
     let spec = json!({"workers": {"replicas": 2}, "storage": {"claimName": "data"}, "checkpoint": {"resumeFrom": saved["uri"]}});
     let next = namespace.submit("next", spec, running(&["shoal", "workload", "classify"]));
     assert_eq!(next.await_phase("Succeeded")["lastCheckpoint"]["step"], 360);
-    assert!(next.log(&next.pod_names()[0]).contains(&format!("from step {}\n", saved["step"])));
+    // So short a job can end before its kubelet has a log to show.
+    let (pod, words) = (&next.pod_names()[0], format!("from step {}\n", saved["step"]));
+    until("the step that it went on from", || next.log(pod).contains(&words));
 }
 
 #[test]

@@ -279,6 +279,7 @@ pub(crate) fn events(old: Option<&TrainingJobStatus>, new: &TrainingJobStatus) -
     if new.ready_workers != old.ready_workers
         && old.step > 0
         && is_planned
+        && old.ready_workers.min(new.ready_workers) > 0
         && (old.phase, new.phase) == (Phase::Running, Phase::Running)
         && new.waiting_for.as_deref() != Some("Exit")
     {

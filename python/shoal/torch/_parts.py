@@ -54,6 +54,8 @@ class Parts:
         for name in _HELPERS:
             if (helper := getattr(self, name)) is not None:
                 helper.load_state_dict(value(trees[name]))
+        # Or a scheduler that the program steps would warn that the optimizer never has.
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]
         self.metric_names = trees["metrics"]
         self._load_state(decoder, dict(trees["state"]["dict"]))
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from shoal import _native, _state
 from shoal._world import World, init
+from shoal.torch._batches import Batches, Tally
 from shoal.torch._buffers import Buffers
 from shoal.torch._gradients import Gradients
 from shoal.torch._loading import Loader, Piece, Source, count_rows, seed_generators
@@ -43,8 +44,8 @@ class Trainer:
         state: dict[str, Any] | None = None,
     ) -> None:
         self.state = {} if state is None else state
-        self.metrics: dict[str, float] = {}
-        """The last value of each name given to `report`."""
+        self._metrics: dict[str, float] = {}
+        self._tally = self._left = Tally()
         self._parts = Parts(
             getattr(model, "_orig_mod", model), optimizer, scheduler, scaler, self.state
         )
@@ -60,12 +61,20 @@ class Trainer:
     @property
     def world(self) -> World:
         """The job's workers. This worker joins them when the trainer is first used."""
+        self._tally.was_consulted = True
         return self._join()[0]
 
     @property
     def steps(self) -> int:
         """The number of final steps."""
+        self._tally.was_consulted = True
         return self._join()[1].steps()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The last value of each name given to `report`."""
+        self._tally.was_consulted = True
+        return self._metrics
 
     def batches(
         self,
@@ -79,7 +88,7 @@ class Trainer:
         micro_batch_size: int | None = None,
         collate_fn: Collate = None,
         num_workers: int = 0,
-    ) -> Iterator[Any]:
+    ) -> Batches:
         """This worker's pieces of each step's `batch_size` samples. Call `step()` after each.
 
         `data` is a data set or a function `(step, start, stop) -> batch`. The loop ends after
@@ -92,7 +101,6 @@ class Trainer:
         _check_counts(1, batch_size=batch_size, micro_batch_size=micro_batch_size)
         _check_counts(0, epochs=epochs, steps=steps, seed=seed, num_workers=num_workers)
         plan = _native.Plan(rows, batch_size, seed, bool(shuffle), epochs, steps)
-        loader = Loader(Source(data, collate_fn, seed), num_workers)
 
         def pieces(
             first: int, since: int, rank: int, size: int, most: int, until: int
@@ -108,18 +116,23 @@ class Trainer:
 
         def loop() -> Generator[Any, None, None]:
             world, session = self._join()
-            buffers = Buffers(self._parts.model)
+            buffers, self._tally = Buffers(self._parts.model), Tally()
+            loader = Loader(Source(data, collate_fn, seed), num_workers)
             while (place := session.next_step(plan)) is not None:
                 first, done, first_size = place
                 most = micro_batch_size or math.ceil(batch_size / first_size)
                 onward = partial(pieces, first, done, world.rank, world.size, most)
                 step = self._begin_step(buffers, plan.batch_len(done))
-                if not (own := list(onward(done + 1))):
+                own = list(onward(done + 1))
+                usual = plan.pieces(done, world.rank % first_size, first_size, most)
+                self._tally.begin_step(done, len(own) == len(usual))
+                if not own:
                     self._end_step(is_seen=False)
                 for piece in own:
                     batch = loader.load(piece, partial(onward, plan.total_steps()))
                     seed_generators(seed, piece.step, piece.start, 0)
                     step.begin_piece(piece.stop - piece.start, piece is own[-1])
+                    self._tally.begin_piece()
                     yield batch
                     if step.piece is not None:
                         raise RuntimeError(
@@ -128,7 +141,8 @@ class Trainer:
                     if self._step is not step:
                         break
 
-        return self._watched(loop())
+        is_endless = rows is None and steps is None
+        return Batches(lambda: self._watched(loop()), None if is_endless else plan.total_steps())
 
     def report(self, **metrics: Any) -> None:
         """Shows numbers in the job's status. Before `step()`, they are averaged over the step."""
@@ -138,8 +152,8 @@ class Trainer:
         if self._step is not None and self._step.piece is not None:
             self._step.reported.update(numbers)
         else:
-            self.world.report(**numbers)
-            self.metrics.update(numbers)
+            self._join()[0].report(**numbers)
+            self._metrics.update(numbers)
 
     def step(self, weight: Any = None) -> bool:
         """Ends a batch. True if that ends a step, which is then final: the model has been updated.
@@ -150,7 +164,9 @@ class Trainer:
             raise RuntimeError("call step() once for each batch from batches()")
         if weight is not None and not 0 <= (weight := float(weight)) < math.inf:
             raise ValueError(f"weight must be a finite number that is not negative, not {weight}")
-        return self._end_step() if self._step.end_piece(weight) else self._check_on_others()
+        is_final = self._end_step() if self._step.end_piece(weight) else self._check_on_others()
+        self._tally.end_piece(is_final)
+        return is_final
 
     def evaluate(
         self,
@@ -177,7 +193,7 @@ class Trainer:
             with _evaluating(self._parts.model):
                 for piece in pieces:
                     results.append(score(loader.load(piece, pieces.__iter__)))
-                    self.world._group.note_progress()
+                    self._join()[0]._group.note_progress()
             return results
 
         return self._share_out(f"evaluate {rows} {batch_size}", work, make_up=True)
@@ -194,6 +210,7 @@ class Trainer:
 
     def _share_out(self, name: str, work: Callable[[int, int], list[T]], make_up: bool) -> list[T]:
         """With `make_up`, a worker that has missed the call and its result does all the work."""
+        self._tally.was_consulted = True
         if self._step is not None and not self._was_left:
             # The others are in the middle of a step too, and may have fewer pieces.
             return work(0, 1) if make_up or self.world.rank == 0 else []
@@ -240,7 +257,7 @@ class Trainer:
             self._loop = None
         finally:
             if self._loop is loop:
-                self._was_left = True
+                self._was_left, self._left, self._tally = True, self._tally, Tally()
                 loop.close()  # Its loading processes go with it.
                 if self._step is not None:
                     self._step.set_aside()
@@ -249,6 +266,11 @@ class Trainer:
         """Winds up a loop that the program has left."""
         world, session = self._join()
         if self._loop is not None:
+            if not (self._left if self._was_left else self._tally).may_leave(bool(self.state)):
+                world._fail_job(
+                    "the loop was left on a condition that a failure or a resize has changed, such "
+                    "as a count of its batches. Pass steps= to batches(), or break on trainer.steps"
+                )
             if self._step is not None:
                 self._end_step(is_spoiled=True)
             self._loop, self._was_left = None, False
@@ -257,18 +279,18 @@ class Trainer:
 
     def _begin_step(self, buffers: Buffers, batch: int) -> Step:
         wanted = [parameter for parameter in self._parts.parameters() if parameter.requires_grad]
-        old = self._gradients
+        old, world = self._gradients, self._join()[0]
         if old is None or list(map(id, old.parameters)) != list(map(id, wanted)):
             if old is not None:
                 old.close()
-            self._gradients = old = Gradients(self.world, wanted)
-        self._step = Step(self.world, self._parts, old, buffers, batch)
+            self._gradients = old = Gradients(world, wanted)
+        self._step = Step(world, self._parts, old, buffers, batch)
         return self._step
 
     def _check_on_others(self) -> bool:
         """Between pieces, so that no more work goes into a step that is already lost."""
         try:
-            self.world._group.check()
+            self._join()[0]._group.check()
         except _native.MembershipChanged:
             return self._end_step()
         return False
@@ -284,7 +306,7 @@ class Trainer:
             step.undo()
             return is_agreed is None and session.abandon(is_seen)
         step.update(self._clip_norm)
-        self.metrics.update(step.metrics)
+        self._metrics.update(step.metrics)
         world.report(**step.metrics)
         return session.commit(is_seen)
 

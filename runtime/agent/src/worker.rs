@@ -5,7 +5,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
-use shoal_core::env::PodSettings;
+use shoal_core::env::{FATAL_EXIT, PodSettings};
 use shoal_core::{Exit, WorkerReport, WorkerStatus, limits};
 
 use crate::output::{Stream, Tail, prefixed};
@@ -179,6 +179,7 @@ impl Worker {
             }
             None => process::describe(status),
         };
-        self.report.exit = Some(Exit { attempt, success, fatal: false, reason, log });
+        let fatal = self.admitted && status.code() == Some(FATAL_EXIT);
+        self.report.exit = Some(Exit { attempt, success, fatal, reason, log });
     }
 }

@@ -24,6 +24,9 @@ pub const STACK_FILE: &str = "SHOAL_STACK_FILE";
 /// A real-time signal that neither the C library nor PyTorch uses. By default it kills.
 pub const STACK_SIGNAL: i32 = 55;
 
+/// An elastic worker that exits with this code fails its job at once. It is `EX_CONFIG`.
+pub const FATAL_EXIT: i32 = 78;
+
 /// A variable that is missing or malformed.
 #[derive(Debug, thiserror::Error)]
 #[error("the environment variable {0} is missing or malformed")]

@@ -60,11 +60,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     // Each row is 1, the predictors and the response. Taking the first row off keeps sums small.
     let (mut groups, origin) = (BTreeMap::<_, Vec<f64>>::new(), table.row(0));
     for (row, group) in table.labels.iter().enumerate() {
-        let moved = table
-            .row(row)
-            .iter()
-            .zip(origin)
-            .map(|(&value, &origin)| f64::from(value) - f64::from(origin));
+        let moved = table.row(row).iter().zip(origin).map(|(&value, &origin)| value - origin);
         groups.entry(group).or_default().extend([1.0].into_iter().chain(moved));
     }
     ensure!(
@@ -73,16 +69,22 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     );
     let data: Ragged = groups.values().collect();
 
+    let response = arguments.response.as_deref().unwrap_or("y");
+    let columns: Vec<_> = ["the intercept"]
+        .into_iter()
+        .chain(names.iter().map(|name| &**name))
+        .chain([response])
+        .collect();
+
     run_pool(&[("sums", weighted_sums)], |pool, world| {
         world.print(format_args!("{} rows in {} groups", table.rows(), groups.len()));
         let mut map = pool.map_rect("sums", &data);
-        let mut fit_at = |log_ratio: f64| {
-            fit(pool, world, &mut map, log_ratio.exp(), table.width + 1, table.rows())
-        };
+        let mut fit_at =
+            |log_ratio: f64| fit(pool, world, &mut map, log_ratio.exp(), &columns, table.rows());
         let log_ratio = maximise(|at| Ok(fit_at(at)?.log_likelihood))?;
         let Fit { log_likelihood, coefficients, residual_variance } = fit_at(log_ratio)?;
         let slopes = coefficients[1..].iter().chain(&[-1.0]);
-        let shift: f64 = slopes.zip(origin).map(|(slope, &origin)| slope * f64::from(origin)).sum();
+        let shift: f64 = slopes.zip(origin).map(|(slope, &origin)| slope * origin).sum();
         let results = [
             ("log_likelihood".into(), log_likelihood),
             ("group_sd".into(), (residual_variance * log_ratio.exp()).sqrt()),
@@ -122,9 +124,10 @@ fn fit(
     world: &mut World,
     map: &mut Map,
     ratio: f64,
-    width: usize,
+    columns: &[&str],
     rows: usize,
 ) -> Result<Fit, Error> {
+    let width = columns.len();
     let mut sums = vec![0.0; width * width + 1];
     for group in pool.call(world, map, &[ratio, width as f64], &Ragged::blank(map.jobs()))?.rows() {
         sums.iter_mut().zip(group).for_each(|(sum, part)| *sum += part);
@@ -134,9 +137,10 @@ fn fit(
     for pivot in 0..width {
         let row = sums[pivot * width..][..width].to_vec();
         if row[pivot] <= 1e-12 * before[pivot * width + pivot] {
-            return Err(Error::Invalid(
-                "a column is constant, or follows exactly from the others".into(),
-            ));
+            let name = columns[pivot];
+            return Err(Error::Invalid(format!(
+                "{name} is constant, or follows exactly from the other columns"
+            )));
         }
         for (at, other) in sums.chunks_exact_mut(width).enumerate().filter(|_| pivot < last) {
             let factor = (other[pivot] - f64::from(at == pivot)) / row[pivot];
@@ -167,9 +171,9 @@ fn maximise(mut value: impl FnMut(f64) -> Result<f64, Error>) -> Result<f64, Err
 }
 
 /// The groups' intercepts have a standard deviation of 0.5, and the residuals one of 1.
-fn made_up() -> Table {
+fn made_up() -> Table<f64> {
     let mut random = ChaCha8Rng::seed_from_u64(0);
-    let mut normal = || (0..12).map(|_| random.random::<f32>()).sum::<f32>() - 6.0;
+    let mut normal = || (0..12).map(|_| f64::from(random.random::<f32>())).sum::<f64>() - 6.0;
     let mut table = Table { width: 2, ..Table::default() };
     for group in 0..200 {
         let intercept = 1.0 + 0.5 * normal();

@@ -3,7 +3,7 @@
 //! The count is of generations, not deaths. A process that was already running at the last counted
 //! failure, with no new step since, dies of the same cause, however much later it gets round to it.
 
-use shoal_core::Exit;
+use shoal_core::{Exit, WorkerId};
 
 use super::Draft;
 use crate::{Failure, Outcome};
@@ -23,7 +23,8 @@ impl Draft<'_> {
         let mut any = false;
         for pod in self.machine.pods() {
             let Some(crash) = &pod.facts.crash else { continue };
-            if self.next.orders.dismissed.insert(pod.name.clone()) && !pod.is_leaving() {
+            let matters = !pod.is_leaving() && self.matters(|_, holder| holder == pod.name);
+            if self.next.orders.dismissed.insert(pod.name.clone()) && matters {
                 let launched =
                     pod.workers().iter().map(|w| w.launched).fold(pod.link.born, u64::max);
                 let (reason, log) = (crash.reason.clone(), crash.log.clone());
@@ -47,6 +48,9 @@ impl Draft<'_> {
         {
             let is_new = |exit: &&Exit| exit.attempt >= attempt && is_failure(exit);
             let Some(exit) = worker.exit.as_ref().filter(is_new) else { continue };
+            if !self.matters(|id, _| id == worker.id) {
+                continue;
+            }
             let early = if exit.success { " before the job had finished" } else { "" };
             let failure = Failure {
                 pod: pod.name.clone(),
@@ -59,6 +63,12 @@ impl Draft<'_> {
             any = true;
         }
         any
+    }
+
+    /// The others may finish the job before a death that they went on from is reported.
+    fn matters(&self, is_it: impl Fn(WorkerId, &String) -> bool) -> bool {
+        let orders = &self.next.orders;
+        !orders.membership.finished || orders.holders.iter().any(|(&id, pod)| is_it(id, pod))
     }
 
     fn count(&mut self, failure: Failure, launched: u64, fatal: bool) {

@@ -221,6 +221,18 @@ fn the_end_is_recorded_before_the_exits_decide_the_outcome() {
 }
 
 #[test]
+fn a_death_that_is_reported_only_after_the_survivors_have_finished_fails_nothing() {
+    let mut sim = Sim::elastic(2, 1);
+    sim.worker("b").joined = false;
+    sim.start(10);
+    sim.status("a").finished = true;
+    sim.exit("b", 1);
+    sim.exit("a", 0);
+    sim.settle();
+    assert_eq!(sim.record.ledger.outcome, Some(Outcome::Succeeded));
+}
+
+#[test]
 fn the_lowest_rank_sets_a_metric_and_nan_is_left_out() {
     let mut sim = Sim::elastic(2, 2);
     sim.status("a").metrics = [("loss".into(), 1.0), ("bad".into(), f64::NAN)].into();

@@ -272,10 +272,12 @@ impl Session {
                 if theirs.action & CALL == 0
                     || (self.is_seasoned && own.position == theirs.position)
                 {
+                    let steps = theirs.position[1];
                     let [own, theirs] = [own, theirs].map(|card| describe(card.action));
                     return Err(Error::Mismatch(format!(
                         "rank {rank} came to {own}, and rank {leader} to {theirs} that does not \
-                         match. Every worker must use its trainer alike, with the same data"
+                         match, after step {steps}. Every worker must use its trainer alike, with the \
+                         same data, and must not end a loop by counting its batches"
                     )));
                 }
                 world.allgather_uneven::<u8>(&[])?;

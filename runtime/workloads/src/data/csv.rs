@@ -16,7 +16,12 @@ const LABEL_NAMES: [&str; 3] = ["label", "target", "class"];
 const MISSING: [&str; 7] = ["", "?", "na", "n/a", "#n/a", "nan", "null"];
 
 /// Reads the `wanted` columns in that order or, if none are named, all but the label.
-pub fn parse(bytes: &[u8], label: Option<&str>, wanted: &[String]) -> anyhow::Result<Table> {
+pub fn parse<T: Default>(
+    bytes: &[u8],
+    label: Option<&str>,
+    wanted: &[String],
+    convert: fn(f64) -> T,
+) -> anyhow::Result<Table<T>> {
     let text = str::from_utf8(bytes)
         .context("it is neither IDX nor UTF-8 text; save it as CSV in UTF-8")?;
     let (separator, width) = shape(text).context("it has no rows of two or more columns")?;
@@ -71,7 +76,7 @@ pub fn parse(bytes: &[u8], label: Option<&str>, wanted: &[String]) -> anyhow::Re
             let value = numbers
                 .read(&row[column])
                 .map_err(|error| anyhow!("{}: {error}{hint}", place(column)));
-            table.features.push(value?);
+            table.features.push(convert(value?));
         }
         let text = || row[label].nfkc().collect::<String>().to_lowercase();
         let class = number(&row[label]).map_or_else(text, |value| value.to_string());
@@ -179,7 +184,7 @@ struct Numbers {
 }
 
 impl Numbers {
-    fn read(&mut self, cell: &str) -> anyhow::Result<f32> {
+    fn read(&mut self, cell: &str) -> anyhow::Result<f64> {
         ensure!(!cell.is_empty(), "the value is missing");
         let value = match cell.split_once(',') {
             Some((whole, rest)) if self.may_have_commas => {
@@ -191,7 +196,7 @@ impl Numbers {
             _ => cell.parse().or_else(|_| cell.replace('\u{2212}', "-").parse()).ok(),
         };
         self.has_points |= cell.contains('.');
-        let value = value.map(|value| value as f32).filter(|value| value.is_finite());
+        let value = value.filter(|&value| (value as f32).is_finite());
         value.with_context(|| format!("{:.60} is not a number", format!("{cell:?}")))
     }
 

@@ -14,44 +14,31 @@ const DIGITS: &[u8] = include_bytes!("../../data/digits.csv.gz");
 const FILE_BYTES: u64 = 4 << 30;
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Table {
+pub struct Table<T = f32> {
     /// The features' names in lower case, if the file gives them.
     pub names: Vec<String>,
     /// Where the labels came from, in words.
     pub label: String,
     pub width: usize,
     /// Row after row.
-    pub features: Vec<f32>,
+    pub features: Vec<T>,
     pub labels: Vec<String>,
 }
 
 impl Table {
     pub fn digits() -> Self {
         let text = unpack(DIGITS).expect("the built-in data is whole");
-        csv::parse(&text, None, &[]).expect("the built-in data is well formed")
+        csv::parse(&text, None, &[], |value| value as f32)
+            .expect("the built-in data is well formed")
     }
 
     /// `label` is a CSV file's column, by name or by number from 1, or an IDX file's label file.
     pub fn read(path: &Path, label: Option<&str>) -> anyhow::Result<Self> {
         let table = read_file(path).and_then(|bytes| match idx::is_idx(&bytes) {
             true => idx::parse(&bytes, path, label),
-            false => csv::parse(&bytes, label, &[]),
+            false => csv::parse(&bytes, label, &[], |value| value as f32),
         });
         table.with_context(|| format!("cannot read {}", path.display()))
-    }
-
-    /// Only those `columns` of a CSV file, in that order. The others may hold anything.
-    pub fn read_columns(path: &Path, label: &str, columns: &[String]) -> anyhow::Result<Self> {
-        let table = read_file(path).and_then(|bytes| csv::parse(&bytes, Some(label), columns));
-        table.with_context(|| format!("cannot read {}", path.display()))
-    }
-
-    pub fn rows(&self) -> usize {
-        self.labels.len()
-    }
-
-    pub fn row(&self, row: usize) -> &[f32] {
-        &self.features[row * self.width..][..self.width]
     }
 
     /// The rows to train on, and every fifth row to test on.
@@ -67,6 +54,25 @@ impl Table {
             part.labels.push(label.clone());
         }
         parts.into()
+    }
+}
+
+impl Table<f64> {
+    /// Only those `columns` of a CSV file, in that order. The others may hold anything.
+    pub fn read_columns(path: &Path, label: &str, columns: &[String]) -> anyhow::Result<Self> {
+        let table = read_file(path)
+            .and_then(|bytes| csv::parse(&bytes, Some(label), columns, |value| value));
+        table.with_context(|| format!("cannot read {}", path.display()))
+    }
+}
+
+impl<T> Table<T> {
+    pub fn rows(&self) -> usize {
+        self.labels.len()
+    }
+
+    pub fn row(&self, row: usize) -> &[T] {
+        &self.features[row * self.width..][..self.width]
     }
 }
 
