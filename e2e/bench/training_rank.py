@@ -58,7 +58,7 @@ def step() -> None:
         for name, model in models.items()
     }
     trainer = shoal.torch.Trainer(own := mlp(), torch.optim.SGD(own.parameters(), lr=0.01))
-    batches, world = trainer.batches(lambda *_: None, 64), trainer.world
+    batches, world = iter(trainer.batches(lambda *_: None, 64)), trainer.world
     torch.manual_seed(world.rank)
     x, y = torch.randn(32, 1024), torch.randint(10, (32,))
     times = defaultdict(list)
