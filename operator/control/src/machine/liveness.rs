@@ -98,6 +98,7 @@ impl Machine {
         let orders = self.remembered.as_ref().unwrap_or(&self.record.orders);
         self.pods().filter(move |pod| {
             let known = pod.link.report.is_some()
+                || pod.facts.doubted
                 || orders.gang.as_ref().is_some_and(|gang| gang.pods.contains(pod.name))
                 || orders.holders.values().any(|holder| holder == pod.name)
                 || orders.membership.members.iter().any(|member| member.pod == *pod.name);
