@@ -1,6 +1,6 @@
 //! `shoal scale`, `suspend` and `resume`.
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 use shoal_crds::TrainingJobSpec;
@@ -23,26 +23,37 @@ pub struct Scale {
     /// Further pods, which wait to take a lost worker's place
     #[arg(long, group = "size")]
     standbys: Option<i32>,
+    /// Server pods for embedding tables
+    #[arg(long, group = "size")]
+    servers: Option<i32>,
 }
 
-pub fn scale(Scale { job, workers, min, standbys }: &Scale) -> anyhow::Result<()> {
+pub fn scale(Scale { job, workers, min, standbys, servers }: &Scale) -> anyhow::Result<()> {
     change(job, "scaled", |spec| {
         spec.workers.replicas = workers.unwrap_or(spec.workers.replicas);
         spec.workers.min_replicas = min.or(spec.workers.min_replicas);
         spec.workers.standbys = standbys.unwrap_or(spec.workers.standbys);
+        if let Some(servers) = servers {
+            spec.embedding
+                .as_mut()
+                .context("the job keeps its tables in its workers, and has no servers")?
+                .servers = *servers;
+        }
+        Ok(())
     })
 }
 
 pub fn suspend(job: &OneJob, suspend: bool) -> anyhow::Result<()> {
     change(job, if suspend { "is being suspended" } else { "resumed" }, |spec| {
-        spec.suspend = suspend
+        spec.suspend = suspend;
+        Ok(())
     })
 }
 
 fn change(
     OneJob { name, site }: &OneJob,
     done: &str,
-    edit: impl Fn(&mut TrainingJobSpec),
+    edit: impl Fn(&mut TrainingJobSpec) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let mut job = site.job(name)?;
     let phase = job.status.take().unwrap_or_default().phase;
@@ -50,7 +61,7 @@ fn change(
         if site.local { "; `shoal run --resume` goes on from its last checkpoint" } else { "" };
     ensure!(!phase.is_final(), "{name} has ended as {phase}{hint}");
     let before = changeable(&job.spec);
-    edit(&mut job.spec);
+    edit(&mut job.spec)?;
     manifest::check_change(&job)?;
     if site.local {
         local::request(local::ROOT.as_ref(), &job)?;
@@ -70,8 +81,9 @@ fn change(
     Ok(())
 }
 
-fn changeable(spec: &TrainingJobSpec) -> [(&'static str, Value); 4] {
+fn changeable(spec: &TrainingJobSpec) -> [(&'static str, Value); 5] {
     [
+        ("spec.embedding.servers", spec.embedding.as_ref().map(|it| it.servers).into()),
         ("spec.workers.replicas", spec.workers.replicas.into()),
         ("spec.workers.minReplicas", spec.workers.min_replicas.into()),
         ("spec.workers.standbys", spec.workers.standbys.into()),

@@ -22,7 +22,7 @@ use crate::site::{Site, explained};
 
 const POD_START: Duration = Duration::from_secs(300);
 
-/// Write the model of a job's newest checkpoint, as safetensors
+/// Write the model and the tables of a job's newest checkpoint, as safetensors
 #[derive(clap::Args)]
 pub struct Arguments {
     #[arg(required_unless_present = "from", conflicts_with_all = ["from", "endpoint", "region"])]
@@ -76,12 +76,23 @@ pub fn run(
 }
 
 fn export(uri: &str, s3: &S3Settings, out: &Path) -> anyhow::Result<()> {
-    let snapshot = Archive::new(uri, s3).newest(|why| eprintln!("shoal: passed over {why}"));
-    let snapshot = snapshot.with_context(|| format!("cannot read {uri}"))?;
-    let snapshot = snapshot.with_context(|| format!("there is no checkpoint at {uri}"))?;
-    eprintln!("shoal: exporting step {}", snapshot.saved.step);
+    let stored = Archive::new(uri, s3);
+    let found = stored.newest_that(
+        |why| eprintln!("shoal: passed over {why}"),
+        |snapshot| {
+            let mut files = shoal_storage::export::files(&snapshot)?;
+            files.extend(
+                shoal_embedding::export(&stored, &snapshot)?
+                    .map(|parts| ("tables.safetensors", parts)),
+            );
+            Ok((snapshot.saved.step, files))
+        },
+    );
+    let found = found.with_context(|| format!("cannot read {uri}"))?;
+    let (step, files) = found.with_context(|| format!("there is no checkpoint at {uri}"))?;
+    eprintln!("shoal: exporting step {step}");
     let mut archive = is_standard_output(out).then(|| tar::Builder::new(io::stdout()));
-    for (name, parts) in shoal_storage::export::files(&snapshot)? {
+    for (name, parts) in files {
         let Some(archive) = &mut archive else {
             write(&out.join(name), Parts(parts.into()))?;
             continue;

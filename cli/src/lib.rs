@@ -35,6 +35,9 @@ enum Command {
     #[command(subcommand)]
     Workload(Workload),
     Bench(bench::Arguments),
+    /// Be one of a job's embedding servers
+    #[command(hide = true)]
+    Serve,
     /// Be one pod of a local job
     #[command(hide = true)]
     Agent {
@@ -47,6 +50,7 @@ enum Command {
 enum Workload {
     Classify(shoal_workloads::classify::Arguments),
     Hierarchical(shoal_workloads::hierarchical::Arguments),
+    Recommend(shoal_workloads::recommend::Arguments),
 }
 
 /// Runs the command line `arguments`, which begin with the program's name, and returns the exit
@@ -69,6 +73,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, program: &Path) -> u8
         Command::Resume(job) => change::suspend(&job, false).map(done),
         Command::Export(export) => export::run(&export).map(done),
         Command::Bench(bench) => bench::run(&bench, &arguments[1..], program),
+        Command::Serve => shoal_embedding::serve().map(done).map_err(Into::into),
+        Command::Workload(Workload::Recommend(fit)) => {
+            shoal_workloads::recommend::run(&fit).map(done)
+        }
         Command::Agent { command } => shoal_agent::run(command),
     };
     outcome.unwrap_or_else(|error| {

@@ -9,7 +9,8 @@ use shoal_crds::TrainingJob;
 use shoal_crds::manifest::{self, Manifest};
 
 /// How a mistake is worded for someone who gave flags instead of a manifest.
-const FLAGS: [(&str, &str); 8] = [
+const FLAGS: [(&str, &str); 9] = [
+    ("spec.embedding.", "--"),
     ("spec.workers.template.spec.containers[0].command: ", ""),
     ("spec.workers.", ""),
     ("spec.checkpoint.everySeconds", "--checkpoint-every"),

@@ -46,6 +46,12 @@ struct Shape {
     /// Further pods, which wait to take a lost worker's place [default: 0]
     #[arg(long, value_name = "COUNT")]
     standbys: Option<u32>,
+    /// Server pods for embedding tables [default: none, and each worker holds the tables]
+    #[arg(long, value_name = "COUNT")]
+    servers: Option<u32>,
+    /// How many servers keep each row [default: 2]
+    #[arg(long, value_name = "COUNT", requires = "servers")]
+    copies: Option<u32>,
     /// The time between an elastic program's durable checkpoints [default: 300]
     #[arg(long, value_name = "SECONDS")]
     checkpoint_every: Option<u32>,
@@ -82,6 +88,7 @@ pub fn run(
                     "standbys": shape.standbys,
                     "processesPerPod": shape.processes_per_pod,
                 },
+                "embedding": shape.servers.filter(|&servers| servers > 0).map(|servers| json!({"servers": servers, "copies": shape.copies})),
                 "storage": {"claimName": local::VOLUME},
                 "checkpoint": {"everySeconds": shape.checkpoint_every, "resumeFrom": shape.resume_from.map(newest)},
                 "failurePolicy": {"maxRestarts": shape.max_restarts},

@@ -5,7 +5,7 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 
 use kube::ResourceExt;
-use shoal_crds::{TrainingJob, TrainingJobStatus};
+use shoal_crds::{EmbeddingStatus, TrainingJob, TrainingJobStatus};
 
 use crate::site::Site;
 
@@ -85,6 +85,7 @@ fn describe(job: &TrainingJob) -> String {
                 wanted => format!("{} of {wanted} pods", status.ready_standbys),
             },
         ),
+        ("Tables", status.embedding.as_ref().map(tables).unwrap_or_default()),
         ("Step", status.step.to_string()),
         ("Metrics", metrics(&status.metrics)),
         ("Restarts", status.restarts.to_string()),
@@ -105,6 +106,18 @@ fn describe(job: &TrainingJob) -> String {
     }
     let filled = rows.into_iter().filter(|(_, value)| !value.is_empty());
     filled.map(|(name, value)| format!("{name:14}{value}\n")).collect()
+}
+
+fn tables(status: &EmbeddingStatus) -> String {
+    let EmbeddingStatus { rows, servers, ready_servers, copies, moving_shards, .. } = status;
+    let [memory, disk] = [status.memory_bytes, status.disk_bytes].map(|bytes| bytes >> 20);
+    let place = match servers {
+        0 => "in each worker".into(),
+        _ => format!(
+            "on {ready_servers} of {servers} servers, {copies} copies, {moving_shards} shards to move"
+        ),
+    };
+    format!("{rows} rows {place}; {memory} MiB in memory, {disk} MiB on disk")
 }
 
 pub fn metrics(metrics: &BTreeMap<String, f64>) -> String {

@@ -6,7 +6,7 @@ use kube::{CustomResource, KubeSchema};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Checkpoint, PodTemplate, Storage, TrainingJobStatus};
+use crate::{Checkpoint, Embedding, PodTemplate, Storage, TrainingJobStatus};
 
 /// A program that runs in several pods and keeps going while they die, join and leave.
 #[derive(Clone, CustomResource, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
@@ -37,6 +37,12 @@ use crate::{Checkpoint, PodTemplate, Storage, TrainingJobStatus};
 #[x_kube(validation = Rule::new("!has(self.checkpoint) || has(self.storage)")
     .message("needs storage, such as storage: {claimName: training}")
     .field_path(".checkpoint"))]
+#[x_kube(validation = Rule::new("!has(self.embedding) || has(self.storage)")
+    .message("needs storage, such as storage: {claimName: training}")
+    .field_path(".embedding"))]
+#[x_kube(validation = Rule::new("has(self.embedding) == has(oldSelf.embedding)")
+    .message(FIXED)
+    .field_path(".embedding"))]
 #[x_kube(validation = Rule::new("has(self.storage) == has(oldSelf.storage)")
     .message(FIXED)
     .field_path(".storage"))]
@@ -48,6 +54,8 @@ use crate::{Checkpoint, PodTemplate, Storage, TrainingJobStatus};
     .field_path(".workers.template"))]
 pub struct TrainingJobSpec {
     pub workers: Workers,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub embedding: Option<Embedding>,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = fixed())]
     pub storage: Option<Storage>,
@@ -120,6 +128,16 @@ pub struct Network {
     #[x_kube(validation = fixed())]
     #[serde(default = "yes")]
     pub encryption: bool,
+}
+
+impl TrainingJob {
+    /// The server pods to have. Those that the operator has added stay until the spec's number changes.
+    pub fn servers(&self) -> u32 {
+        let Some(Embedding { servers, max_servers, .. }) = self.spec.embedding else { return 0 };
+        let status = self.status.as_ref().and_then(|status| status.embedding.as_ref());
+        let grown = status.filter(|it| it.specified_servers == servers).map_or(0, |it| it.servers);
+        grown.min(max_servers.unwrap_or(0)).max(servers).unsigned_abs()
+    }
 }
 
 // The schema's rules keep these numbers positive.

@@ -1,12 +1,14 @@
 //! Shoal's Kubernetes resources. The CRD in the chart is generated from these types, and
 //! [`manifest`] holds a file to the same rules without a cluster.
 
+mod embedding;
 mod job;
 pub mod manifest;
 mod status;
 mod storage;
 mod template;
 
+pub use embedding::{Embedding, EmbeddingStatus};
 pub use job::{FailurePolicy, Network, TrainingJob, TrainingJobSpec, Workers};
 pub use status::{LastCheckpoint, LastFailure, Phase, TrainingJobStatus};
 pub use storage::{Checkpoint, Storage};

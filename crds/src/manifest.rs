@@ -69,6 +69,12 @@ pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob
         Err(mistake) => mistakes.push(mistake.clone()),
         Ok(job) => {
             mistakes.extend(name_mistake(job));
+            if let Some(template) = job.spec.embedding.as_ref().and_then(|it| it.template.as_ref())
+            {
+                mistakes.extend(
+                    typed::<PodTemplateSpec>(template, "spec.embedding.template.", unknown).err(),
+                );
+            }
             let template = &job.spec.workers.template.0;
             match typed::<PodTemplateSpec>(template, &format!("{TEMPLATE}."), unknown) {
                 Err(mistake) => mistakes.push(mistake),

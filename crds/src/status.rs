@@ -39,6 +39,8 @@ pub struct TrainingJobStatus {
     /// What has gone wrong with storage since the last checkpoint.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub storage_error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub embedding: Option<crate::EmbeddingStatus>,
     /// The image that brings Shoal to the job's pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shoal_image: Option<String>,

@@ -10,7 +10,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// Far longer than anything should take. It only turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(180);
+fn patience() -> Duration {
+    Duration::from_secs(shoal_core::env::read("SHOAL_E2E_PATIENCE").unwrap_or(180))
+}
 
 #[track_caller]
 pub fn eventually<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
@@ -19,7 +21,7 @@ pub fn eventually<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = found() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < patience(), "gave up waiting for {what}");
         std::thread::sleep(
             (start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(250)),
         );
@@ -60,7 +62,7 @@ pub const GARBAGE: [&[u8]; 4] = [
 /// Sends to a port on loopback, and waits to be hung up on.
 pub fn send_garbage(port: u16, garbage: &[u8]) {
     let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(patience())).unwrap();
     let _ = socket.write_all(garbage).and_then(|()| socket.shutdown(Shutdown::Write));
     let _ = socket.read_to_end(&mut Vec::new());
 }

@@ -59,7 +59,12 @@ impl Run {
 
     /// Runs the probe. `spec` has `env` in place of the template, and `words` are flags for `shoal run`, then `--`,
     /// then flags for the probe.
-    pub fn probe(mut spec: Value, words: &str) -> Self {
+    pub fn probe(spec: Value, words: &str) -> Self {
+        Self::program("shoal-probe", spec, words)
+    }
+
+    /// Like [`Self::probe`], for another of the programs here. Servers get `env` too.
+    pub fn program(name: &str, mut spec: Value, words: &str) -> Self {
         let (ours, its) = words.split_once("-- ").unwrap_or((words, ""));
         let args: Vec<_> = its.split_whitespace().collect();
         let env = spec.as_object_mut().unwrap().remove("env").unwrap_or(json!({}));
@@ -68,7 +73,12 @@ impl Run {
             .unwrap()
             .iter()
             .map(|(name, value)| json!({"name": name, "value": value}));
-        let container = json!({"name": "main", "command": [program("shoal-probe")], "args": args, "env": env.collect::<Vec<_>>()});
+        let container = json!({"name": "main", "command": [program(name)], "args": args, "env": env.collect::<Vec<_>>()});
+        if spec["embedding"].is_object() {
+            spec["embedding"]["template"] =
+                json!({"spec": {"containers": [{"name": "main", "env": container["env"]}]}});
+            spec["storage"] = json!({"claimName": "local"});
+        }
         spec["workers"]["template"] = json!({"spec": {"containers": [container]}});
         let folder = tempfile::tempdir().unwrap();
         fs::write(
@@ -159,16 +169,23 @@ impl Run {
     }
 
     pub fn worker(&self, index: u32) -> Pid {
-        self.in_pod(index, "SHOAL_WORKER")
+        self.in_pod("worker", index, "SHOAL_WORKER")
     }
 
     pub fn agent(&self, index: u32) -> Pid {
-        self.in_pod(index, "SHOAL_KEY")
+        self.in_pod("worker", index, "SHOAL_KEY")
     }
 
-    fn in_pod(&self, index: u32, variable: &str) -> Pid {
-        let is_it =
-            |p: &Process| p.env.contains_key(variable) && p.env["SHOAL_INDEX"] == index.to_string();
+    pub fn server(&self, index: u32) -> Pid {
+        self.in_pod("server", index, "SHOAL_WORKER")
+    }
+
+    fn in_pod(&self, role: &str, index: u32, variable: &str) -> Pid {
+        let is_it = |p: &Process| {
+            p.env.contains_key(variable)
+                && p.env["SHOAL_ROLE"] == role
+                && p.env["SHOAL_INDEX"] == index.to_string()
+        };
         eventually("a process", || self.processes().into_iter().find(is_it)).pid
     }
 

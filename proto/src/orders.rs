@@ -1,6 +1,8 @@
 use shoal_core::{self as core, Epoch, WorkerId};
 
-use crate::{Contact, Gang, Malformed, Member, Membership, Orders, address, each, required};
+use crate::{
+    Contact, Gang, Malformed, Member, Membership, Orders, Server, address, each, required,
+};
 
 impl From<&core::Orders> for Orders {
     fn from(orders: &core::Orders) -> Self {
@@ -48,14 +50,19 @@ impl TryFrom<Orders> for core::Orders {
 
 impl From<&core::Membership> for Membership {
     fn from(membership: &core::Membership) -> Self {
-        let member = |member: &core::Member| Member {
-            id: member.id.0,
-            pod: member.pod.clone(),
-            contact: Some(member.contact.into()),
+        let server = |server: &core::Server| Server {
+            member: Some((&server.member).into()),
+            index: server.index,
+            node: server.node.clone(),
+            is_leaving: server.is_leaving,
         };
         Self {
             epoch: membership.epoch.0,
-            members: membership.members.iter().map(member).collect(),
+            members: membership.members.iter().map(Into::into).collect(),
+            servers_revision: membership.servers.revision,
+            servers_wanted: membership.servers.wanted,
+            copies: membership.servers.copies,
+            servers: membership.servers.list.iter().map(server).collect(),
             started: membership.started.0,
             aborted: membership.aborted.0,
             links_from: membership.links_from.0,
@@ -72,12 +79,32 @@ impl TryFrom<Membership> for core::Membership {
         Ok(Self {
             epoch: Epoch(membership.epoch),
             members: each(membership.members)?,
+            servers: core::Servers {
+                revision: membership.servers_revision,
+                wanted: membership.servers_wanted,
+                copies: membership.copies,
+                list: each(membership.servers)?,
+            },
             started: Epoch(membership.started),
             aborted: Epoch(membership.aborted),
             links_from: Epoch(membership.links_from),
             resting: membership.resting,
             finished: membership.finished,
         })
+    }
+}
+
+impl TryFrom<Server> for core::Server {
+    type Error = Malformed;
+
+    fn try_from(Server { member, index, node, is_leaving }: Server) -> Result<Self, Malformed> {
+        Ok(Self { member: required(member, "server")?, index, node, is_leaving })
+    }
+}
+
+impl From<&core::Member> for Member {
+    fn from(member: &core::Member) -> Self {
+        Self { id: member.id.0, pod: member.pod.clone(), contact: Some(member.contact.into()) }
     }
 }
 

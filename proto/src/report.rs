@@ -42,6 +42,7 @@ impl From<&core::WorkerReport> for WorkerReport {
             local_rank: worker.local_rank,
             launched: worker.launched,
             joined: worker.joined,
+            is_frozen: worker.is_frozen,
             status: worker.status.as_ref().map(Into::into),
             exit: worker.exit.clone().map(exit),
         }
@@ -57,6 +58,7 @@ impl TryFrom<WorkerReport> for core::WorkerReport {
             local_rank: worker.local_rank,
             launched: worker.launched,
             joined: worker.joined,
+            is_frozen: worker.is_frozen,
             status: worker.status.map(TryInto::try_into).transpose()?,
             exit: worker.exit.map(TryInto::try_into).transpose()?,
         })
@@ -81,6 +83,10 @@ impl From<&core::WorkerStatus> for WorkerStatus {
             useful_us: status.useful.as_micros() as u64,
             saved: last.map(|core::Saved { number, step, uri }| Saved { number, step, uri }),
             storage_trouble: trouble,
+            table_figures: status.tables.figures.0.into(),
+            table_trouble: status.tables.trouble.clone(),
+            awaited_server: status.tables.awaited.map(|it| it.server.0),
+            awaited_is_spare_in: status.tables.awaited.and_then(|it| it.is_spare_in),
             storage_is_blocking: is_blocking,
             tried_epoch: tried.0,
             rested_epoch: rested.0,
@@ -107,10 +113,21 @@ impl TryFrom<WorkerStatus> for core::WorkerStatus {
         ensure(status.metrics.len() <= limits::METRICS, "metric count")?;
         ensure(status.metrics.keys().all(short), "metric name")?;
         let suspect = status.suspect.map(WorkerId);
-        let mut texts = status.saved.iter().map(|saved| &saved.uri).chain(&status.storage_trouble);
+        let mut texts = status
+            .saved
+            .iter()
+            .map(|saved| &saved.uri)
+            .chain(&status.storage_trouble)
+            .chain(&status.table_trouble);
         ensure(texts.all(|text| text.len() <= limits::STORAGE_TEXT_BYTES), "word of storage")?;
         let saved = |Saved { number, step, uri }| core::Saved { number, step, uri };
+        let mut figures = core::Figures::default();
+        figures.0.iter_mut().zip(status.table_figures).for_each(|(own, theirs)| *own = theirs);
+        let is_spare_in = status.awaited_is_spare_in;
+        let awaited =
+            status.awaited_server.map(|id| core::Awaited { server: WorkerId(id), is_spare_in });
         Ok(Self {
+            tables: core::TableReport { figures, trouble: status.table_trouble, awaited },
             useful: std::time::Duration::from_micros(status.useful_us),
             saving: core::Saving {
                 last: status.saved.map(saved),
@@ -148,6 +165,11 @@ mod tests {
             synced: core::Synced { epoch: Epoch(5), step: 6, begun: 7 },
             broken: Some(core::Broken { epoch: Epoch(8), suspect: Some(WorkerId(9)) }),
             heard_abort: Epoch(10),
+            tables: core::TableReport {
+                figures: core::Figures(std::array::from_fn(|at| at as u64)),
+                trouble: Some("no room".into()),
+                awaited: Some(core::Awaited { server: WorkerId(21), is_spare_in: Some(22) }),
+            },
             useful: std::time::Duration::from_micros(16),
             saving: core::Saving {
                 last: Some(core::Saved { number: 17, step: 18, uri: "there".into() }),
@@ -170,6 +192,7 @@ mod tests {
             local_rank: 13,
             launched: 14,
             joined: true,
+            is_frozen: true,
             status: Some(status),
             exit: Some(exit),
         };

@@ -16,9 +16,9 @@ T = TypeVar("T")
 class World(Group):
     """All the workers of a job. Its rank and size change with the membership."""
 
-    def __init__(self, world: _native.World) -> None:
+    def __init__(self, world: _native.World, tables: _native.Tables) -> None:
         super().__init__(world.group())
-        self._world = world
+        self._world, self._tables = world, tables
         self._lazy: Any = None
         self._finish: Callable[[], None] = world.finish
         self._finishes_at_exit = True
@@ -103,9 +103,9 @@ def init() -> World:
     if _joined is None:
         if path := os.getenv(_native.STACK_FILE):
             faulthandler.register(_native.STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_CREAT))
-        if (world := _native.World.join()) is None:
+        if (joined := _native.World.join()) is None:
             sys.exit(0)
-        _joined = World(world)
+        _joined = World(*joined)
         atexit.register(_at_exit, _joined, os.getpid())
     return _joined
 

@@ -33,6 +33,13 @@ impl From<SharedBuffer<u8>> for Buffer {
     }
 }
 
+impl From<shoal_embedding::Buffer> for Buffer {
+    fn from(mut rows: shoal_embedding::Buffer) -> Self {
+        let bytes = rows.view_mut::<u8>();
+        Self::new(bytes.as_mut_ptr(), bytes.len(), ParentOnly::new(rows))
+    }
+}
+
 /// It is offered as writable, since PyTorch has no other kind. The package only reads it.
 impl From<Bytes> for Buffer {
     fn from(bytes: Bytes) -> Self {

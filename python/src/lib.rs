@@ -7,6 +7,7 @@ mod bundle;
 mod group;
 mod heap;
 mod pool;
+mod tables;
 mod threads;
 mod training;
 mod world;
@@ -64,6 +65,8 @@ mod _native {
     use super::heap::keep_freed_memory;
     #[pymodule_export]
     use super::pool::{Map, Pool};
+    #[pymodule_export]
+    use super::tables::{Table, Tables};
     #[pymodule_export]
     use super::threads::after_fork;
     #[pymodule_export]

@@ -9,6 +9,7 @@ use shoal_collective::{self as rust, Error};
 
 use crate::bundle::{self, Outgoing};
 use crate::group::Group;
+use crate::tables::Tables;
 use crate::threads::{ParentOnly, blocking, call_back};
 
 #[pyclass(frozen)]
@@ -28,8 +29,9 @@ impl World {
 #[pymethods]
 impl World {
     #[staticmethod]
-    fn join(py: Python<'_>) -> PyResult<Option<Self>> {
-        Ok(blocking(py, rust::World::init)?.map(|world| Self(ParentOnly::new(Mutex::new(world)))))
+    fn join(py: Python<'_>) -> PyResult<Option<(Self, Tables)>> {
+        let joined = blocking(py, shoal_embedding::init)?;
+        Ok(joined.map(|(world, tables)| (Self(ParentOnly::new(Mutex::new(world))), tables.into())))
     }
 
     fn group(&self, py: Python<'_>) -> PyResult<Group> {

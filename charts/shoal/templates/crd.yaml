@@ -83,6 +83,78 @@ spec:
                 x-kubernetes-validations:
                 - message: cannot change once the job exists; delete the job and apply it again
                   rule: self == oldSelf
+              embedding:
+                description: >-
+                  Server pods for the program's embedding tables. Without them, every worker
+                  holds the tables.
+                nullable: true
+                properties:
+                  copies:
+                    default: 2
+                    description: How many servers keep each row, if there are as many.
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 1 and 5
+                      rule: self >= 1 && self <= 5
+                  diskMiB:
+                    description: >-
+                      A new server's disk for rows past that budget; 0 for none. If absent, half the
+                      free space.
+                    format: int32
+                    nullable: true
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be at least 0
+                      rule: self >= 0 && self <= 2147483647
+                  maxServers:
+                    description: Lets the operator add servers, up to this many, when their memory runs short.
+                    format: int32
+                    nullable: true
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 1 and 128
+                      rule: self >= 1 && self <= 128
+                  memoryMiB:
+                    description: >-
+                      A new server's memory budget. If absent, 80% of its container's limit, or half
+                      the machine's.
+                    format: int32
+                    nullable: true
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be at least 64
+                      rule: self >= 64 && self <= 2147483647
+                  minServers:
+                    description: The fewest that servers may be set to.
+                    format: int32
+                    nullable: true
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 1 and 128
+                      rule: self >= 1 && self <= 128
+                  servers:
+                    default: 2
+                    description: The number of server pods. It may change while the job runs.
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 1 and 128
+                      rule: self >= 1 && self <= 128
+                  template:
+                    description: >-
+                      A pod template for new servers. Its first container runs the server, by default
+                      in Shoal's image.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .minServers
+                  message: must not be greater than servers
+                  rule: "!has(self.minServers) || self.minServers <= self.servers"
+                - fieldPath: .maxServers
+                  message: must not be less than servers
+                  rule: "!has(self.maxServers) || self.maxServers >= self.servers"
               failurePolicy:
                 default:
                   hangTimeoutSeconds: 1800
@@ -281,6 +353,12 @@ spec:
             - fieldPath: .checkpoint
               message: "needs storage, such as storage: {claimName: training}"
               rule: "!has(self.checkpoint) || has(self.storage)"
+            - fieldPath: .embedding
+              message: "needs storage, such as storage: {claimName: training}"
+              rule: "!has(self.embedding) || has(self.storage)"
+            - fieldPath: .embedding
+              message: cannot change once the job exists; delete the job and apply it again
+              rule: has(self.embedding) == has(oldSelf.embedding)
             - fieldPath: .storage
               message: cannot change once the job exists; delete the job and apply it again
               rule: has(self.storage) == has(oldSelf.storage)
@@ -351,6 +429,51 @@ spec:
                   - type
                   type: object
                 type: array
+              embedding:
+                description: How the embedding tables stand.
+                nullable: true
+                properties:
+                  copies:
+                    default: 0
+                    description: Of the shard that has the fewest.
+                    format: int32
+                    type: integer
+                  diskBytes:
+                    default: 0
+                    format: int64
+                    type: integer
+                  error:
+                    description: Why shards cannot move, such as for a scale-down that would not fit.
+                    nullable: true
+                    type: string
+                  memoryBytes:
+                    default: 0
+                    format: int64
+                    type: integer
+                  movingShards:
+                    default: 0
+                    description: Copies of shards that have yet to reach their servers.
+                    format: int32
+                    type: integer
+                  readyServers:
+                    default: 0
+                    format: int32
+                    type: integer
+                  rows:
+                    default: 0
+                    format: int64
+                    type: integer
+                  servers:
+                    default: 0
+                    description: The server pods that the job is to have, with any that the operator has added.
+                    format: int32
+                    type: integer
+                  specifiedServers:
+                    default: 0
+                    description: The spec's servers, which those were added to.
+                    format: int32
+                    type: integer
+                type: object
               goodput:
                 description: >-
                   The share of the time, since the first step began, that went into steps that

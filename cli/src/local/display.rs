@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use shoal_control::View;
+use shoal_core::Role;
 use shoal_crds::{Phase, TrainingJobStatus};
-use shoal_plan::Plan;
+use shoal_plan::{Plan, Seat};
 
 use crate::status::metrics;
 
@@ -84,7 +85,8 @@ impl Display {
             step => format!("step {step}  {}", metrics(&view.metrics)),
         });
         let _ = self.updates.send(Update::Progress(format!("{}  {progress}", status.message)));
-        let is_settled = (status.waiting_for.is_none() && status.ready_workers > 0)
+        let is_settled = status.waiting_for.as_deref() == Some("Servers") && status.step > 0
+            || (status.waiting_for.is_none() && status.ready_workers > 0)
             || status.phase == Phase::Suspended
             || status.last_failure.is_some();
         if is_settled && self.shown != status.message {
@@ -109,7 +111,9 @@ impl Display {
 }
 
 impl Sinks {
-    pub fn for_pod<W: Write>(&self, index: u32, to: W) -> impl FnMut(&[u8]) + use<W> {
+    pub fn for_pod<W: Write>(&self, (role, index): Seat, to: W) -> impl FnMut(&[u8]) + use<W> {
+        let index =
+            if role == Role::Server { format!("server {index}") } else { index.to_string() };
         let prefix = if self.quiet { String::new() } else { format!("[{index}] ") };
         let (bar, mut write) = (self.bar.clone(), shoal_agent::output::prefixed(prefix, to));
         let mut is_drawing = false;

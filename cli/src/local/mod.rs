@@ -68,7 +68,7 @@ pub fn run(job: TrainingJob, options: &Options) -> anyhow::Result<Ending> {
 }
 
 fn check_size(job: &TrainingJob) -> anyhow::Result<()> {
-    let processes = job.spec.workers.pods() * job.spec.workers.processes();
+    let processes = job.spec.workers.pods() * job.spec.workers.processes() + job.servers();
     anyhow::ensure!(
         processes <= MOST_PROCESSES,
         "a local job may have {MOST_PROCESSES} processes, not {processes}"
@@ -113,7 +113,6 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
         folders: folders(&options.root, &job)?,
         is_resumed: folder.is_resumed,
         sinks: display.sinks(),
-        container,
     };
     tokio::spawn(plane.clone().serve(listener));
     let changed = Arc::new(Notify::new());
@@ -203,6 +202,7 @@ impl Run {
     fn take_request(&mut self) {
         let Self { job, folder, is_interrupted, .. } = self;
         folder.take_request(|wanted| {
+            job.spec.embedding = wanted.spec.embedding;
             (job.spec.workers, job.spec.suspend) =
                 (wanted.spec.workers, wanted.spec.suspend || *is_interrupted);
             job.metadata.generation = job.metadata.generation.map(|generation| generation + 1);

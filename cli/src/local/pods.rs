@@ -31,7 +31,6 @@ pub struct Launcher {
     pub folders: Folders,
     /// An earlier run may have left checkpoints.
     pub is_resumed: bool,
-    pub container: Container,
     pub sinks: Sinks,
 }
 
@@ -45,6 +44,7 @@ struct Agent {
     /// Until it is collected.
     pid: Option<Pid>,
     tail: Tail,
+    grace: Duration,
     kill_at: Option<Instant>,
 }
 
@@ -54,8 +54,8 @@ impl Pods {
     }
 
     pub fn create(&mut self, job: &TrainingJob, new: &NewPod) -> anyhow::Result<()> {
-        let Launcher { control, key, sharing, folders, is_resumed, container, sinks } =
-            &self.launcher;
+        let Launcher { control, key, sharing, folders, is_resumed, sinks } = &self.launcher;
+        let container = Container::of(&shoal_plan::template(job, new.seat.0));
         let mut settings = render::pod_settings(job, new, control, *sharing, folders);
         settings.storage.iter_mut().for_each(|storage| storage.is_used |= is_resumed);
         let (settings, folder) = (settings.to_env(), Path::new(&folders.scratch));
@@ -85,27 +85,32 @@ impl Pods {
         let (stdout, stderr) =
             child.stdout.take().zip(child.stderr.take()).expect("both are piped");
         let tail = Tail::default();
-        tail.forward(Stream::Output, stdout, sinks.for_pod(new.index, std::io::stdout()))?;
-        tail.forward(Stream::Error, stderr, sinks.for_pod(new.index, std::io::stderr()))?;
+        tail.forward(Stream::Output, stdout, sinks.for_pod(new.seat, std::io::stdout()))?;
+        tail.forward(Stream::Error, stderr, sinks.for_pod(new.seat, std::io::stderr()))?;
         let pod = Pod {
             state: PodState::Running,
-            ..Pod::new(new.name.clone(), new.index, Timestamp::now())
+            ..Pod::new(new.name.clone(), new.seat, Timestamp::now())
         };
-        self.agents.push(Agent { pod, pid: Some(Pid::from_child(&child)), tail, kill_at: None });
+        self.agents.push(Agent {
+            pod,
+            pid: Some(Pid::from_child(&child)),
+            tail,
+            grace: container.grace,
+            kill_at: None,
+        });
         Ok(())
     }
 
     /// A pod that is `lost` has stopped answering, so it gets no grace.
     pub fn delete(&mut self, name: &str, lost: bool) {
-        let grace = if lost { Duration::ZERO } else { self.launcher.container.grace };
         self.agents
             .iter_mut()
             .filter(|agent| agent.pod.name == name)
-            .for_each(|agent| agent.delete(grace));
+            .for_each(|agent| agent.delete(lost));
     }
 
     pub fn delete_all(&mut self) {
-        self.agents.iter_mut().for_each(|agent| agent.delete(self.launcher.container.grace));
+        self.agents.iter_mut().for_each(|agent| agent.delete(false));
     }
 
     /// Some pod still runs, or its output is still on its way to a slow reader.
@@ -147,9 +152,9 @@ impl Agent {
         self.pid.is_some() || self.tail.is_open()
     }
 
-    fn delete(&mut self, grace: Duration) {
+    fn delete(&mut self, lost: bool) {
         if !std::mem::replace(&mut self.pod.deleting, true) {
-            self.kill_at = Some(Instant::now() + grace);
+            self.kill_at = Some(Instant::now() + if lost { Duration::ZERO } else { self.grace });
             self.signal(Signal::TERM);
             self.signal(Signal::CONT);
         }

@@ -7,3 +7,4 @@ mod injected;
 mod processes;
 mod recovery;
 mod sizes;
+mod tables;

@@ -56,6 +56,8 @@ impl Cluster {
             replicas,
             min_replicas: random.random_range(1..=replicas),
             processes: 1,
+            servers: 0,
+            copies: 0,
             has_storage: random.random(),
             suspended: false,
             max_restarts: u32::MAX,
@@ -200,6 +202,7 @@ impl Cluster {
                 local_rank: 0,
                 launched,
                 joined: true,
+                is_frozen: false,
                 status: None,
                 exit: None,
             });

@@ -8,7 +8,7 @@ use shoal_core::{Orders, PodReport};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout_at;
 
-use crate::{Machine, Record, Roster, Store, StoreError, View, Waiting};
+use crate::{Machine, Record, Roster, Store, StoreError, TableView, View, Waiting};
 
 const RETRY: Duration = Duration::from_millis(200);
 
@@ -96,6 +96,7 @@ impl Job {
                 step: 0,
                 goodput: None,
                 metrics: <_>::default(),
+                tables: TableView { figures: <_>::default(), ..view.tables },
                 ..view
             });
             if std::mem::replace(&mut shown, view) != shown {

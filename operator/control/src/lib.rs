@@ -24,4 +24,4 @@ pub use plane::ControlPlane;
 pub use record::{Failure, Ledger, Outcome, Record, TimeSpent};
 pub use roster::{Crash, PodFacts, Roster};
 pub use store::{FileStore, Store, StoreError, Stored};
-pub use view::{View, Waiting};
+pub use view::{TableView, View, Waiting};

@@ -1,12 +1,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use shoal_core::Role;
+
 /// What the planner knows of a job: its settings, and the pods that may still have processes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Roster {
     pub replicas: u32,
     pub min_replicas: u32,
     pub processes: u32,
+    pub servers: u32,
+    pub copies: u32,
     pub has_storage: bool,
     pub suspended: bool,
     pub max_restarts: u32,
@@ -20,7 +24,9 @@ pub struct Roster {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodFacts {
+    pub role: Role,
     pub index: u32,
+    pub node: String,
     /// Its agent has been started.
     pub running: bool,
     /// It is being deleted.

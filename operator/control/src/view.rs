@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use shoal_core::{Epoch, Metrics};
+use shoal_core::{Epoch, Figures, Metrics};
 
 use crate::Ledger;
 
@@ -23,10 +23,19 @@ pub struct View {
     pub goodput: Option<f64>,
     pub storage_trouble: Option<String>,
     pub metrics: Metrics,
+    pub tables: TableView,
     /// Pods that are on their way out, to be deleted and replaced.
     pub retired: BTreeSet<String>,
     /// Pods whose agents are connected.
     pub connected: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TableView {
+    /// Those that are up, and are to stay.
+    pub servers: u32,
+    pub figures: Figures,
+    pub trouble: Option<String>,
 }
 
 /// Why a job is not making progress.
@@ -36,6 +45,12 @@ pub enum Waiting {
         have: u32,
         need: u32,
     },
+    Servers {
+        have: u32,
+        need: u32,
+    },
+    /// The server in this pod does not answer.
+    Server(String),
     /// The last attempt's processes have yet to stop.
     Stopping,
     /// The only workers that hold the state cannot be reached.
@@ -60,6 +75,7 @@ impl Waiting {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Workers { .. } => "Workers",
+            Self::Servers { .. } | Self::Server(_) => "Servers",
             Self::Stopping => "Restart",
             Self::Donor => "Donor",
             Self::State => "State",
@@ -79,6 +95,10 @@ impl fmt::Display for Waiting {
             Self::Workers { have, need } => {
                 write!(f, "Waiting for workers: {have} of {need} joined")
             }
+            Self::Servers { have, need } => {
+                write!(f, "Waiting for servers: {have} of {need} are up")
+            }
+            Self::Server(pod) => write!(f, "Waiting for the server in pod {pod} to answer"),
             Self::Stopping => f.write_str("Restarting: waiting for the old processes to stop"),
             Self::Donor => f.write_str("Waiting to hear from a worker that holds the state"),
             Self::State => f.write_str("Workers are agreeing on the state to go on from"),

@@ -12,7 +12,30 @@ use prometheus::{
     CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounter, Opts, Registry, Result,
 };
 use shoal_control::ControlPlane;
+use shoal_core::Figure;
 use shoal_crds::{Phase, TrainingJob};
+
+/// A figure, its name after `shoal_table_`, and its meaning. Microseconds are shown as seconds.
+const TABLES: [(Figure, &str, &str); 14] = [
+    (Figure::Rows, "rows", "Rows in the job's embedding tables"),
+    (Figure::MemoryBytes, "memory_bytes", "Memory that all their copies take"),
+    (Figure::DiskBytes, "disk_bytes", "Rows that have spilled to disk"),
+    (Figure::Servers, "servers", "Servers that hold shards"),
+    (Figure::Copies, "copies", "Copies of the shard that has the fewest"),
+    (
+        Figure::MovingShards,
+        "moving_shards",
+        "Copies of shards that have yet to reach their servers",
+    ),
+    (Figure::MovedShards, "moved_shards_total", "Copies of shards that have reached new servers"),
+    (Figure::DeviceHits, "device_hits_total", "Rows found in a cache's device tier"),
+    (Figure::HostHits, "host_hits_total", "Rows found in a cache's host tier"),
+    (Figure::Misses, "misses_total", "Rows that lookups asked servers for"),
+    (Figure::Swaps, "swaps_total", "Rows that moved between a cache's tiers"),
+    (Figure::Lookups, "lookups_total", "Lookups"),
+    (Figure::LookupMicros, "lookup_seconds_total", "Time in lookups"),
+    (Figure::WaitMicros, "wait_seconds_total", "Time in which lookups waited for servers"),
+];
 
 #[derive(Clone)]
 pub struct Metrics {
@@ -70,6 +93,7 @@ impl Metrics {
             counter("shoal_job_restarts_total", "Program failures that the job went on from")?;
         let recoveries = counter("shoal_job_recoveries_total", "New groups formed after a loss")?;
         let lost = counter("shoal_job_lost_steps_total", "Steps that had to be done again")?;
+        let mut tables = Vec::new();
         for job in jobs {
             let (namespace, name) = (job.namespace().unwrap_or_default(), job.name_any());
             let (own, status) = ([&*namespace, &*name], job.status.clone().unwrap_or_default());
@@ -92,6 +116,9 @@ impl Metrics {
             let live = live.filter(|view| !view.listening && !status.phase.is_final());
             if let Some(view) = &live {
                 epoch.with_label_values(&own).set(view.epoch.0 as f64);
+                if view.tables.figures[Figure::Copies] > 0 {
+                    tables.push((own.map(String::from), view.tables.figures));
+                }
             }
             if let Some(share) = live.as_ref().and_then(|view| view.goodput).or(status.goodput) {
                 goodput.with_label_values(&own).set(share);
@@ -100,6 +127,18 @@ impl Metrics {
                 .set(live.as_ref().map_or(status.step as f64, |view| view.step as f64));
             for (metric, &value) in live.as_ref().map_or(&status.metrics, |view| &view.metrics) {
                 reported.with_label_values(&[own[0], own[1], metric]).set(value);
+            }
+        }
+        for (figure, name, help) in TABLES {
+            let options = Opts::new(format!("shoal_table_{name}"), help);
+            let unit = if name.contains("seconds") { 1e-6 } else { 1.0 };
+            let values = tables.iter().map(|(own, figures)| (own, figures[figure] as f64 * unit));
+            if name.ends_with("_total") {
+                let series = add(&scrape, CounterVec::new(options, &labels(&[]))?)?;
+                values.for_each(|(own, value)| series.with_label_values(own).inc_by(value));
+            } else {
+                let series = add(&scrape, GaugeVec::new(options, &labels(&[]))?)?;
+                values.for_each(|(own, value)| series.with_label_values(own).set(value));
             }
         }
         prometheus::TextEncoder::new()

@@ -140,7 +140,7 @@ impl Reconciler<'_> {
 
     async fn create_pod(&self, pod: &NewPod, secret: &str) -> Result<(), Refusal> {
         let Self { job, uid, operator } = self;
-        let expected = Pod::new(pod.name.clone(), pod.index, Timestamp::now());
+        let expected = Pod::new(pod.name.clone(), pod.seat, Timestamp::now());
         operator.pods.send_modify(|pods| pods.expect(uid, ObjectRef::from_obj(*job), expected));
         self.post::<k8s::Pod>(&render::pod(job, pod, &operator.site, secret)).await.map_err(
             |error| {

@@ -10,8 +10,10 @@ pub mod names;
 mod observe;
 mod plan;
 pub mod render;
+mod servers;
 mod status;
 
-pub use observe::{Pod, PodState};
+pub use observe::{Pod, PodState, Seat};
 pub use plan::{NewPod, Plan, Refusal, Seen, needs_control, plan, roster, template_mistake};
+pub use servers::template;
 pub use status::{Event, PROGRESS_EVERY, failed};

@@ -1,9 +1,13 @@
 //! Names and labels. A job's name may be four times as long as a label or a host name.
 
 use kube::ResourceExt;
+use shoal_core::Role;
 use shoal_crds::TrainingJob;
 
+use crate::Seat;
+
 pub const JOB_LABEL: &str = "shoal.dev/job";
+pub const ROLE_LABEL: &str = "shoal.dev/role";
 pub const INDEX_LABEL: &str = "shoal.dev/index";
 /// The nodes that a pod was made to keep off, with commas between them.
 pub const AVOIDS: &str = "shoal.dev/avoids";
@@ -15,9 +19,10 @@ pub fn job_label(job: &TrainingJob) -> String {
 }
 
 /// Each pod gets a name of its own, since its predecessor may stay `Terminating` on a dead node.
-pub fn pod(job: &TrainingJob, index: u32, nonce: &str) -> String {
+pub fn pod(job: &TrainingJob, (role, index): Seat, nonce: &str) -> String {
     let unique = digest(&format!("{} {index} {nonce}", job.uid().unwrap_or_default()));
-    with_suffix(job, &format!("-{index}-{}", &unique[..5]))
+    let role = if role == Role::Server { "-server" } else { "" };
+    with_suffix(job, &format!("{role}-{index}-{}", &unique[..5]))
 }
 
 pub fn visitor(job: &TrainingJob, nonce: &str) -> String {

@@ -5,13 +5,18 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::{self as k8s, ContainerStateTerminated, ContainerStatus};
 use k8s_openapi::jiff::Timestamp;
 use shoal_control::Crash;
+use shoal_core::Role;
 use shoal_core::limits::LOG_LINES;
 
-use crate::names::{AVOIDS, INDEX_LABEL};
+use crate::names::{AVOIDS, INDEX_LABEL, ROLE_LABEL};
+
+/// A place in a job, which one pod after another fills.
+pub type Seat = (Role, u32);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pod {
     pub name: String,
+    pub role: Role,
     pub index: u32,
     pub node: Option<String>,
     /// The nodes that it may not be scheduled to.
@@ -37,10 +42,11 @@ pub enum PodState {
 
 impl Pod {
     /// A pod that was just asked for.
-    pub fn new(name: String, index: u32, created: Timestamp) -> Self {
+    pub fn new(name: String, (role, index): Seat, created: Timestamp) -> Self {
         let state = PodState::Pending(None);
         Self {
             name,
+            role,
             index,
             node: None,
             avoids: BTreeSet::new(),
@@ -52,7 +58,7 @@ impl Pod {
         }
     }
 
-    /// Nothing if it is not a worker pod.
+    /// Nothing if it is neither a worker's nor a server's.
     pub fn observe(pod: &k8s::Pod) -> Option<Self> {
         let (spec, status) = (pod.spec.as_ref()?, pod.status.clone().unwrap_or_default());
         let is_main = |container: &&ContainerStatus| {
@@ -66,6 +72,7 @@ impl Pod {
         Some(Self {
             avoids: avoids.into_iter().flat_map(|all| all.split(',')).map(Into::into).collect(),
             name: pod.metadata.name.clone()?,
+            role: Role::named(pod.metadata.labels.as_ref()?.get(ROLE_LABEL)?),
             index: pod.metadata.labels.as_ref()?.get(INDEX_LABEL)?.parse().ok()?,
             node: spec.node_name.clone(),
             created: pod.metadata.creation_timestamp.as_ref()?.0,
@@ -76,6 +83,10 @@ impl Pod {
                 && sidecars.into_iter().any(is_running),
             state: state(&status, main.first().copied()),
         })
+    }
+
+    pub fn seat(&self) -> Seat {
+        (self.role, self.index)
     }
 
     pub(crate) fn has_stopped(&self) -> bool {

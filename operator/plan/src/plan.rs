@@ -3,11 +3,11 @@ use std::time::Duration;
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use shoal_control::{PodFacts, Roster, View, Waiting};
-use shoal_core::torchrun;
+use shoal_core::{Role, torchrun};
 use shoal_crds::{TrainingJob, TrainingJobStatus};
 
 use crate::status::{self, Event};
-use crate::{Pod, PodState, names};
+use crate::{Pod, PodState, Seat, names};
 
 /// A pod that the cluster ends sooner than this keeps its place until then, so that a node which
 /// rejects every pod is not flooded with them.
@@ -45,7 +45,7 @@ pub struct Plan {
 #[derive(Clone, Debug, PartialEq)]
 pub struct NewPod {
     pub name: String,
-    pub index: u32,
+    pub seat: Seat,
     /// Nodes that have just lost pods. Kubernetes goes on scheduling to a dead node for a while.
     pub avoid: BTreeSet<String>,
 }
@@ -68,9 +68,11 @@ pub fn template_mistake(job: &TrainingJob) -> Option<String> {
 pub fn roster(job: &TrainingJob, pods: &[Pod]) -> Roster {
     let (workers, policy) = (&job.spec.workers, &job.spec.failure_policy);
     let facts = |pod: &Pod| PodFacts {
+        role: pod.role,
         index: pod.index,
+        node: pod.node.clone().unwrap_or_default(),
         running: pod.state == PodState::Running,
-        leaving: pod.deleting || pod.index >= workers.pods(),
+        leaving: pod.deleting || pod.index >= count(job, pod.role),
         doubted: pod.doubted,
         crash: if let PodState::Crashed(crash) = &pod.state { Some(crash.clone()) } else { None },
     };
@@ -79,6 +81,8 @@ pub fn roster(job: &TrainingJob, pods: &[Pod]) -> Roster {
         replicas: workers.replicas(),
         min_replicas: workers.min_replicas(),
         processes: workers.processes(),
+        servers: job.servers(),
+        copies: job.spec.embedding.as_ref().map_or(0, |it| it.copies.unsigned_abs()),
         has_storage: job.spec.storage.is_some(),
         suspended: job.spec.suspend,
         max_restarts: policy.max_restarts.unsigned_abs(),
@@ -118,20 +122,27 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
     {
         plan.delete = names(&|pod| surplus.contains(&pod.name));
         let (avoid, nonce) = (lost_nodes(seen), seen.now.to_string());
-        plan.create = (0..if job.spec.suspend { 0 } else { job.spec.workers.pods() })
-            .filter(|index| !placed.contains_key(index) && seen.refusal.is_none())
-            .map(|index| NewPod {
-                name: names::pod(job, index, &nonce),
-                index,
-                avoid: avoid.clone(),
+        let seats = [Role::Server, Role::Worker]
+            .map(|role| (0..count(job, role)).map(move |index| (role, index)));
+        plan.create = (seats.into_iter().flatten())
+            .filter(|seat| {
+                !job.spec.suspend && !placed.contains_key(seat) && seen.refusal.is_none()
             })
+            .map(|seat| NewPod { name: names::pod(job, seat, &nonce), seat, avoid: avoid.clone() })
             .collect();
     }
     plan
 }
 
-/// The pod that fills each index, and the names of those that fill none.
-fn place<'a>(job: &TrainingJob, seen: &Seen<'a>) -> (BTreeMap<u32, &'a Pod>, BTreeSet<&'a String>) {
+fn count(job: &TrainingJob, role: Role) -> u32 {
+    if role == Role::Server { job.servers() } else { job.spec.workers.pods() }
+}
+
+/// The pod that fills each seat, and the names of those that fill none.
+fn place<'a>(
+    job: &TrainingJob,
+    seen: &Seen<'a>,
+) -> (BTreeMap<Seat, &'a Pod>, BTreeSet<&'a String>) {
     let mut pods: Vec<_> = seen.pods.iter().collect();
     pods.sort_by_key(|pod| (pod.created, &pod.name));
     let (mut placed, mut surplus) = (BTreeMap::new(), BTreeSet::new());
@@ -141,7 +152,9 @@ fn place<'a>(job: &TrainingJob, seen: &Seen<'a>) -> (BTreeMap<u32, &'a Pod>, BTr
         let retired = seen.control.as_ref().is_ok_and(|view| view.retired.contains(&pod.name));
         let ended =
             matches!(pod.state, PodState::Ended(_)) && seen.now >= pod.created + SHORTEST_LIFE;
-        let unwanted = pod.index >= job.spec.workers.pods() || placed.contains_key(&pod.index);
+        // A server that is too many stays until its shards have gone, and is then retired.
+        let is_extra = pod.role == Role::Worker && pod.index >= count(job, pod.role);
+        let unwanted = is_extra || placed.contains_key(&pod.seat());
         // It waits on a node that has since died, or for want of one that has since come back.
         let stranded = matches!(pod.state, PodState::Pending(_))
             && match &pod.node {
@@ -151,7 +164,7 @@ fn place<'a>(job: &TrainingJob, seen: &Seen<'a>) -> (BTreeMap<u32, &'a Pod>, BTr
         if pod.deleting || retired || ended || unwanted || stranded {
             surplus.insert(&pod.name);
         } else {
-            placed.insert(pod.index, pod);
+            placed.insert(pod.seat(), pod);
         }
     }
     (placed, surplus)

@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
-use shoal_core::env::{self, ControlAddress, PodSettings, S3Settings, Sharing, StorageSettings};
+use shoal_core::Role;
+use shoal_core::env::{
+    self, Budget, ControlAddress, PodSettings, S3Settings, Sharing, StorageSettings,
+};
 use shoal_crds::TrainingJob;
 
 use crate::edit::{default, entry, prepend, set};
@@ -73,12 +76,20 @@ pub fn pod_settings(
     let has_volume = job.spec.storage.as_ref().is_some_and(|storage| storage.claim_name.is_some());
     let policy = &job.spec.failure_policy;
     let seconds = |count: i32| Duration::from_secs(count.unsigned_abs().into());
+    let (role, index) = pod.seat;
+    let embedding = job.spec.embedding.as_ref().filter(|_| role == Role::Server);
+    let budget = embedding.map(|it| Budget {
+        memory_mib: it.memory_mib.map(i32::unsigned_abs),
+        disk_mib: it.disk_mib.map(i32::unsigned_abs),
+    });
     PodSettings {
+        budget: budget.unwrap_or_default(),
         job: job.name_any(),
         uid: job.uid().unwrap_or_default(),
         pod: pod.name.clone(),
-        index: pod.index,
-        processes: job.spec.workers.processes(),
+        role,
+        index,
+        processes: if role == Role::Server { 1 } else { job.spec.workers.processes() },
         max_restarts: policy.max_restarts.unsigned_abs(),
         heartbeat_timeout: seconds(policy.heartbeat_timeout_seconds),
         hang_timeout: seconds(policy.hang_timeout_seconds),
@@ -104,12 +115,14 @@ pub fn secret(job: &TrainingJob, name: &str, key: &str) -> Value {
 /// The user's template, with the agent put in. Where a part of the template has the wrong shape it
 /// is left as it is, for the API server to name.
 pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value {
-    let template = &job.spec.workers.template;
+    let (role, index) = new.seat;
+    let template = &crate::template(job, role);
     let mut pod = template.0.clone();
     set(&mut pod, &["apiVersion"], "v1");
     set(&mut pod, &["kind"], "Pod");
     adopt(&mut pod, job, &new.name);
-    set(&mut pod, &["metadata", "labels", names::INDEX_LABEL], new.index.to_string());
+    set(&mut pod, &["metadata", "labels", names::INDEX_LABEL], index.to_string());
+    set(&mut pod, &["metadata", "labels", names::ROLE_LABEL], role.name());
 
     let mut main = template.main().clone();
     let own_image = template.image().is_none_or(|image| image == site.image);
@@ -139,7 +152,7 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
     prepend(&mut main, &["env"], agent_env(job, new, site, secret));
     prepend(&mut main, &["volumeMounts"], [scratch]);
     prepend(&mut pod, &["spec", "volumes"], [json!({"name": "shoal", "emptyDir": {}})]);
-    attach_storage(job, &mut pod, &mut main, own_image);
+    attach_storage(job, &mut pod, &mut main, own_image && role == Role::Worker);
     // A container's own /dev/shm holds 64 MiB, which PyTorch's data loaders soon fill.
     let mounts = main["volumeMounts"].as_array().into_iter().flatten();
     let mut paths = mounts.filter_map(|mount| mount["mountPath"].as_str());

@@ -6,9 +6,10 @@ use std::time::Duration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use shoal_control::{Failure, Outcome, View, Waiting};
+use shoal_core::Role;
 use shoal_crds::{LastCheckpoint, LastFailure, Phase, TrainingJob, TrainingJobStatus};
 
-use crate::{Pod, PodState, Seen, names, template_mistake};
+use crate::{Pod, PodState, Seat, Seen, names, servers, template_mistake};
 
 /// Progress alone rewrites the status no more often than this.
 pub const PROGRESS_EVERY: Duration = Duration::from_secs(2);
@@ -25,7 +26,7 @@ pub struct Event {
 pub(crate) fn next(
     job: &TrainingJob,
     seen: &Seen<'_>,
-    placed: &BTreeMap<u32, &Pod>,
+    placed: &BTreeMap<Seat, &Pod>,
 ) -> TrainingJobStatus {
     let old = job.status.clone().unwrap_or_default();
     // An operator that has just started knows less than the status does.
@@ -38,14 +39,21 @@ pub(crate) fn next(
     }
     let now = whole_seconds(seen.now);
     let mut status = TrainingJobStatus {
-        replicas: (placed.len() as i32).min(job.spec.workers.replicas),
+        replicas: (placed.range(..(Role::Server, 0)).count() as i32).min(job.spec.workers.replicas),
         shoal_image: seen.image.map(Into::into),
         observed_generation: job.metadata.generation.unwrap_or_default(),
-        selector: format!("{}={}", names::JOB_LABEL, names::job_label(job)),
+        selector: format!(
+            "{}={},{}={}",
+            names::JOB_LABEL,
+            names::job_label(job),
+            names::ROLE_LABEL,
+            Role::Worker.name()
+        ),
         ..old.clone()
     };
     if let Ok(view @ View { listening: false, .. }) = &seen.control {
         copy_figures(&mut status, view, &now);
+        status.embedding = servers::status(job, &view.tables);
     }
     describe(&mut status, job, seen, placed);
     stamp(&mut status, &now);
@@ -53,9 +61,12 @@ pub(crate) fn next(
         step: old.step,
         metrics: old.metrics.clone(),
         goodput: old.goodput,
+        embedding: (status.embedding.as_ref())
+            .map(|new| servers::without_progress(new, old.embedding.as_ref().unwrap_or(new))),
         ..status.clone()
     };
-    let has_progressed = (status.step, &status.metrics) != (old.step, &old.metrics);
+    let has_progressed = (status.step, &status.metrics, &status.embedding)
+        != (old.step, &old.metrics, &without_progress.embedding);
     let is_recent =
         old.last_progress_time.as_ref().is_some_and(|time| now.0 < time.0 + PROGRESS_EVERY);
     // A stalled job's goodput falls for ever, and that alone is not worth a write.
@@ -93,6 +104,7 @@ fn stamp(status: &mut TrainingJobStatus, now: &Time) {
     if status.phase.is_final() {
         (status.completion_time, status.ready_workers, status.replicas) = (Some(now.clone()), 0, 0);
         status.ready_standbys = 0;
+        status.embedding.iter_mut().for_each(|it| it.ready_servers = 0);
     }
     status.conditions = conditions(status, now);
 }
@@ -127,7 +139,7 @@ fn describe(
     status: &mut TrainingJobStatus,
     job: &TrainingJob,
     seen: &Seen<'_>,
-    placed: &BTreeMap<u32, &Pod>,
+    placed: &BTreeMap<Seat, &Pod>,
 ) {
     let view = seen.control.as_ref().ok();
     let final_refusal = seen.refusal.as_ref().filter(|refusal| refusal.is_final);
@@ -139,7 +151,9 @@ fn describe(
         Ok(view) => view.waiting.clone(),
         Err(waiting) => waiting.clone(),
     };
-    let have = view.map_or(0, |view| view.connected.len() as u32);
+    let is_connected = |pod: &&Pod| view.is_some_and(|view| view.connected.contains(&pod.name));
+    let have =
+        seen.pods.iter().filter(|pod| pod.role == Role::Worker).filter(is_connected).count() as u32;
     let starting =
         (status.phase == Phase::Pending).then_some(Waiting::Workers { have, need: replicas });
     let waiting = waiting.or(starting);
@@ -195,6 +209,7 @@ fn describe(
                 template_mistake(job),
                 obstacle(seen, placed),
                 status.storage_error.clone(),
+                status.embedding.as_ref().and_then(|it| it.error.clone()),
             ]
             .into_iter()
             .flatten()
@@ -205,7 +220,7 @@ fn describe(
 }
 
 /// Why a pod is missing, if anything is known.
-fn obstacle(seen: &Seen<'_>, placed: &BTreeMap<u32, &Pod>) -> Option<String> {
+fn obstacle(seen: &Seen<'_>, placed: &BTreeMap<Seat, &Pod>) -> Option<String> {
     if let Some(refusal) = &seen.refusal {
         return Some(format!("Cannot create a pod: {}", refusal.message));
     }
@@ -263,6 +278,18 @@ pub(crate) fn events(old: Option<&TrainingJobStatus>, new: &TrainingJobStatus) -
     }
     if let (None, Some(error)) = (&old.storage_error, &new.storage_error) {
         add(true, "StorageFailed", error.clone());
+    }
+    if let Some((old, new)) = old.embedding.as_ref().zip(new.embedding.as_ref()) {
+        if new.servers > old.servers && new.specified_servers == old.specified_servers {
+            add(
+                false,
+                "ServerAdded",
+                format!("Memory is short, so there will be {} servers", new.servers),
+            );
+        }
+        if let (None, Some(error)) = (&old.error, &new.error) {
+            add(true, "MoveRefused", error.clone());
+        }
     }
     let is_new = new.last_failure != old.last_failure || new.restarts > old.restarts;
     if let Some(failure) = new.last_failure.as_ref().filter(|_| is_new) {

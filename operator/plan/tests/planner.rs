@@ -3,6 +3,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use shoal_control::{Crash, Failure, Outcome, View, Waiting};
+use shoal_core::Role;
 use shoal_core::env::ControlAddress;
 use shoal_crds::{Phase, TrainingJob};
 use shoal_plan::render::{self, Site};
@@ -32,7 +33,7 @@ fn pods(count: u32) -> Vec<Pod> {
     (0..count)
         .map(|index| Pod {
             state: PodState::Running,
-            ..Pod::new(format!("p{index}"), index, at(0))
+            ..Pod::new(format!("p{index}"), (Role::Worker, index), at(0))
         })
         .collect()
 }
@@ -47,14 +48,14 @@ fn plan_at(second: i64, job: &TrainingJob, pods: &[Pod], view: View) -> Plan {
 }
 
 fn created(plan: &Plan) -> Vec<u32> {
-    plan.create.iter().map(|pod| pod.index).collect()
+    plan.create.iter().map(|pod| pod.seat.1).collect()
 }
 
 #[test]
 fn thirty_deleted_pods_are_replaced_together_under_new_names() {
     let first = plan_at(0, &job(30), &[], View::default());
     let deleted =
-        |new: &NewPod| Pod { deleting: true, ..Pod::new(new.name.clone(), new.index, at(0)) };
+        |new: &NewPod| Pod { deleting: true, ..Pod::new(new.name.clone(), new.seat, at(0)) };
     let second =
         plan_at(9, &job(30), &first.create.iter().map(deleted).collect::<Vec<_>>(), running(&[]));
     assert_eq!((created(&second), second.delete.len()), ((0..30).collect(), 0));
@@ -66,7 +67,7 @@ fn thirty_deleted_pods_are_replaced_together_under_new_names() {
 #[test]
 fn scaling_down_deletes_the_highest_indexes_and_a_duplicate_goes_too() {
     let mut pods = pods(4);
-    pods.push(Pod::new("again".into(), 1, at(5)));
+    pods.push(Pod::new("again".into(), (Role::Worker, 1), at(5)));
     let plan = plan_at(9, &job(2), &pods, running(&pods));
     assert_eq!(
         (plan.delete, plan.create),
@@ -282,7 +283,11 @@ fn the_longest_names_are_shortened_and_stay_distinct() {
             1,
             json!({"containers": [{"command": ["a"]}]}),
         );
-        [names::job_label(&job), names::pod(&job, 9999, ""), names::secret(&job, "key")]
+        [
+            names::job_label(&job),
+            names::pod(&job, (Role::Server, 9999), ""),
+            names::secret(&job, "key"),
+        ]
     };
     for (one, other) in named('x').iter().zip(named('y')) {
         assert!(one.len() <= 63 && *one != other && !one.contains(".-"), "{one}");

@@ -156,6 +156,9 @@ class Gradients:
             self._group.allreduce_weighted(bucket.data, bucket.factor, False)
         return [slot.is_filled for slot in self._slots] + [slot.is_sparse for slot in self._slots]
 
+    def are_finite(self) -> bool:
+        return all(it.data is None or it.data.isfinite().all() for it in self._buckets)
+
     def hand_over(self, flags: list[float], factor: float) -> None:
         """Gives the sums to the parameters. `flags` is what `reduce` returned, summed over ranks."""
         if factor != 1:

@@ -13,7 +13,7 @@ from shoal._state import Bundle, Decoder, encode
 @dataclass
 class Parts:
     model: nn.Module
-    optimizer: torch.optim.Optimizer
+    optimizer: torch.optim.Optimizer | None
     scheduler: Any
     scaler: Any
     state: dict[str, Any]
@@ -21,7 +21,7 @@ class Parts:
 
     def parameters(self) -> list[torch.Tensor]:
         """The model's, and then any others that the optimizer has."""
-        optimized = (it for group in self.optimizer.param_groups for it in group["params"])
+        optimized = (it for group in self._groups() for it in group["params"])
         return list(dict.fromkeys([*self.model.parameters(), *optimized]))
 
     def save(self) -> Bundle:
@@ -50,12 +50,13 @@ class Parts:
             parameter.copy_(other)
         for parameter, is_trainable in zip(parameters, trees["trainable"], strict=True):
             parameter.requires_grad_(is_trainable)
-        self.optimizer.state.clear()
+        if self.optimizer is not None:
+            self.optimizer.state.clear()
+            # Or a scheduler that the program steps would warn that the optimizer never has.
+            self.optimizer._opt_called = True  # type: ignore[attr-defined]
         for name in _HELPERS:
             if (helper := getattr(self, name)) is not None:
                 helper.load_state_dict(value(trees[name]))
-        # Or a scheduler that the program steps would warn that the optimizer never has.
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]
         self.metric_names = trees["metrics"]
         self._load_state(decoder, dict(trees["state"]["dict"]))
 
@@ -74,9 +75,12 @@ class Parts:
             else:
                 self.state[name] = theirs
 
+    def _groups(self) -> list[dict[str, Any]]:
+        return [] if self.optimizer is None else self.optimizer.param_groups
+
     def _kinds(self) -> dict[str, str]:
         kinds = {name: type(getattr(self, name)).__name__ for name in _HELPERS}
-        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        sizes = [len(group["params"]) for group in self._groups()]
         return kinds | {"parameter groups": str(sizes)}
 
 

@@ -9,6 +9,7 @@ from shoal._world import World
 from shoal.torch._buffers import Buffers
 from shoal.torch._gradients import Gradients
 from shoal.torch._parts import Parts
+from shoal.torch._tables import Tables
 
 
 class Step:
@@ -25,6 +26,9 @@ class Step:
         self.metrics: dict[str, float] = {}
         gradients.clear()
         buffers.remember()
+        self._tables = Tables()
+        self._tables.load()
+        self._is_scaled = parts.scaler is not None and parts.scaler.is_enabled()
 
     def begin_piece(self, samples: int, is_last: bool) -> None:
         self.piece, self.reported = (samples, is_last), {}
@@ -36,6 +40,7 @@ class Step:
         (samples, is_last), self.piece = self.piece, None
         own = samples if weight is None else weight
         self._gradients.end_piece(own / self._batch, weight is not None)
+        self._tables.push(own / self._batch, may_overflow=self._is_scaled)
         self._weight += own
         for name, value in self.reported.items() if own else ():
             self._sums[name][0] += own * value
@@ -48,10 +53,11 @@ class Step:
         flags = self._gradients.reduce()
         is_spoiled |= self._gradients.is_spoiled
         has_news = not self._sums.keys() <= set(names)
-        head = [self._weight, is_spoiled, has_news, self._buffers.have_changed()]
+        head = [self._weight, is_spoiled, has_news, self._buffers.have_changed(), self._tables.has_overflowed]
         tally = numpy.array([*head, *flags, *self._metric_sums(names)], numpy.float64)
         world.allreduce(tally)
-        (self._weight, spoiled, news, changed), sums = tally[:4].tolist(), tally[4 + len(flags) :]
+        self._weight, spoiled, news, changed, self._overflows = tally[: len(head)].tolist()
+        self._flags, sums = tally[len(head) :][: len(flags)].tolist(), tally[len(head) + len(flags) :]
         if spoiled:
             return False
         if news:
@@ -59,7 +65,10 @@ class Step:
             world.allreduce(sums := numpy.array(self._metric_sums(names)))
         if changed:
             self._buffers.share(world)
-        self._parts.metric_names, self._flags = names, tally[4 : 4 + len(flags)].tolist()
+        if self._tables and self._weight > 0 and not self._overflows and (not self._is_scaled or self._gradients.are_finite()):
+            scale = self._parts.scaler.get_scale() if self._is_scaled else 1
+            self._tables.step(self._batch / self._weight / scale)
+        self._parts.metric_names = names
         pairs = zip(names, sums.reshape(-1, 2).tolist(), strict=True)
         self.metrics = {name: total / weight for name, (total, weight) in pairs if weight}
         return True
@@ -73,12 +82,14 @@ class Step:
             self._parts.scaler,
             self._gradients.parameters,
         )
-        if self._weight > 0 and any(self._flags):
+        if scaler is not None:
+            # It starts on first use, and this rank may have had no samples.
+            scaler.scale(torch.ones(()))
+        if self._overflows:
+            scaler.update(scaler.get_scale() * scaler.get_backoff_factor())
+        elif optimizer is not None and self._weight > 0 and any(self._flags):
             self._gradients.hand_over(self._flags, self._batch / self._weight)
             if scaler is not None:
-                scaler.scale(
-                    torch.ones(())
-                )  # It starts on first use, and this rank may have had no samples.
                 scaler.unscale_(optimizer)
             if clip_norm is not None:
                 torch.nn.utils.clip_grad_norm_(parameters, clip_norm)

@@ -15,10 +15,12 @@ from shoal import _native, _state
 from shoal._world import World, init
 from shoal.torch._batches import Batches, Tally
 from shoal.torch._buffers import Buffers
+from shoal.torch._embedding import Hooks
 from shoal.torch._gradients import Gradients
 from shoal.torch._loading import Loader, Piece, Source, count_rows, seed_generators
 from shoal.torch._parts import Parts
 from shoal.torch._step import Step
+from shoal.torch._tables import Lookahead, Tables
 
 T = TypeVar("T")
 Collate = Callable[[list[Any]], Any] | None
@@ -37,7 +39,7 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | None,
         scheduler: Any = None,
         scaler: Any = None,
         clip_norm: float | None = None,
@@ -56,7 +58,9 @@ class Trainer:
         self._step: Step | None = None
         self._loop: object = None
         self._was_left = False
-        optimizer.register_step_pre_hook(self._forbid_updates)
+        self._is_sharing = False
+        if optimizer is not None:
+            optimizer.register_step_pre_hook(self._forbid_updates)
 
     @property
     def world(self) -> World:
@@ -117,7 +121,7 @@ class Trainer:
         def loop() -> Generator[Any, None, None]:
             world, session = self._join()
             buffers, self._tally = Buffers(self._parts.model), Tally()
-            loader = Loader(Source(data, collate_fn, seed), num_workers)
+            loader = Lookahead(Loader(Source(data, collate_fn, seed), num_workers))
             while (place := session.next_step(plan)) is not None:
                 first, done, first_size = place
                 most = micro_batch_size or math.ceil(batch_size / first_size)
@@ -214,7 +218,7 @@ class Trainer:
         if self._step is not None and not self._was_left:
             # The others are in the middle of a step too, and may have fewer pieces.
             return work(0, 1) if make_up or self.world.rank == 0 else []
-        _, session = self._settle() if self._was_left else self._join()
+        world, session = self._settle() if self._was_left else self._join()
         shares = None
         while shares is None:
             turn, record = session.begin_call(name, make_up)
@@ -222,7 +226,14 @@ class Trainer:
                 return list(_state.decode_model(_native.unpack(record)))
             if turn is None:
                 return work(0, 1) if make_up else []
-            shares = session.end_call(pickle.dumps(work(*turn)))
+            self._is_sharing = True
+            try:
+                if turn[1] == world.size:
+                    Tables().load()
+                share = pickle.dumps(work(*turn))
+            finally:
+                self._is_sharing = False
+            shares = session.end_call(share)
         results = [result for share in shares if share for result in pickle.loads(share)]
         if make_up and self._loop is None:
             with contextlib.suppress(TypeError):
@@ -242,6 +253,7 @@ class Trainer:
                 _current._gradients.close()
                 _current._gradients = None
             _current, self._joined = self, (world, _native.Session(world._world, self._parts))
+            Hooks.will_redo = lambda: self._is_sharing or (self._step is not None and not self._was_left)
             world._finish = lambda: self._settle()[1].finish()
         return self._joined
 
@@ -256,6 +268,7 @@ class Trainer:
                     raise RuntimeError("this loop was ended by a later call of batches()")
             self._loop = None
         finally:
+            Hooks.watch = None
             if self._loop is loop:
                 self._was_left, self._left, self._tally = True, self._tally, Tally()
                 loop.close()  # Its loading processes go with it.
@@ -349,6 +362,8 @@ def _check(parts: Parts, clip_norm: float | None) -> None:
         )
     if any(not parameter.is_cpu for parameter in parts.parameters()):
         raise ValueError("Trainer takes only models in host memory")
+    if parts.optimizer is None and any(parameter.requires_grad for parameter in parts.parameters()):
+        raise ValueError("the model has parameters to train, so the Trainer needs an optimizer")
     if isinstance(parts.optimizer, torch.optim.LBFGS):
         raise TypeError("Trainer cannot give an optimizer a closure, which LBFGS needs")
     if isinstance(parts.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):

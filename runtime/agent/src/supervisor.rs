@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use rustix::process::Signal;
 use shoal_core::env::{self, Launch, PodSettings, Sharing};
-use shoal_core::{Orders, PodReport, WorkerId, WorkerReport, torchrun};
+use shoal_core::{Orders, PodReport, Role, WorkerId, WorkerReport, torchrun};
 use shoal_member::uplink::{self, Heard};
 use shoal_proto::{Notice, Welcome};
 use shoal_transport::{Key, random_u64};
@@ -198,17 +198,17 @@ impl Supervisor {
     fn converge(&mut self) -> anyhow::Result<()> {
         let (orders, dismissed) = (self.orders.clone(), self.is_dismissed());
         let in_gang = orders.gang.as_ref().is_some_and(|gang| gang.pods.contains(&self.pod.pod));
-        let winding_up = orders.ended
-            || orders.closing
-            || dismissed
-            || self.leaving
-            || orders.membership.finished;
+        // A server belongs to no gang, and the job's last checkpoint needs it.
+        let is_server = self.pod.role == Role::Server;
+        let is_elastic = orders.elastic || (is_server && orders.revision > 0);
+        let is_ending = orders.closing || orders.membership.finished;
+        let winding_up = orders.ended || dismissed || self.leaving || (is_ending && !is_server);
         for slot in 0..self.slots.len() {
             let Some(worker) = &mut self.slots[slot] else { continue };
             let WorkerReport { launched, status, exit, .. } = &worker.report;
-            let outdated = !orders.elastic && (!in_gang || *launched < orders.attempt);
+            let outdated = !is_elastic && (!in_gang || *launched < orders.attempt);
             if let Some(exit) = exit {
-                if !winding_up && (outdated || (orders.elastic && exit.attempt < orders.attempt)) {
+                if !winding_up && (outdated || (is_elastic && exit.attempt < orders.attempt)) {
                     self.vacate(slot);
                 }
             } else if orders.ended || outdated || (winding_up && status.is_none()) {
@@ -220,7 +220,7 @@ impl Supervisor {
             }
         }
         let still_stopping = self.slots.iter().flatten().any(Worker::is_retired);
-        if winding_up || !(orders.elastic || (in_gang && !still_stopping)) {
+        if winding_up || !(is_elastic || (in_gang && !still_stopping)) {
             return Ok(());
         }
         for slot in 0..self.slots.len() {
@@ -242,7 +242,9 @@ impl Supervisor {
         let stack_file = format!("{}/stack-{}-{local_rank}.txt", pod.scratch, pod.pod);
         let _ = [&error_file, &stack_file].map(std::fs::remove_file);
         // If the volume is full or read-only, only a program that uses the folder needs to know.
-        let _ = std::fs::create_dir_all(&pod.output_dir);
+        if pod.role == Role::Worker {
+            let _ = std::fs::create_dir_all(&pod.output_dir);
+        }
         let launch = Launch {
             id,
             local_rank,
@@ -262,8 +264,15 @@ impl Supervisor {
         command.envs(defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
         let prefix = if self.slots.len() > 1 { format!("[{local_rank}] ") } else { String::new() };
         let launched = orders.attempt;
-        let report =
-            WorkerReport { id, local_rank, launched, joined: false, status: None, exit: None };
+        let report = WorkerReport {
+            id,
+            local_rank,
+            launched,
+            joined: false,
+            is_frozen: false,
+            status: None,
+            exit: None,
+        };
         Ok(Worker::start(report, command, &prefix, stack_file))
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use shoal_core::env::{FATAL_EXIT, PodSettings};
-use shoal_core::{Exit, WorkerReport, WorkerStatus, limits};
+use shoal_core::{Exit, Role, WorkerReport, WorkerStatus, limits};
 
 use crate::output::{Stream, Tail, prefixed};
 use crate::{process, stack};
@@ -143,7 +143,10 @@ impl Worker {
         };
         let (heartbeat, hang) = (pod.heartbeat_timeout, pod.hang_timeout);
         let (is_frozen, joined) = (now > self.heard + heartbeat, status.contact.memory.pid);
+        // A server may have the last copy of a shard, so its fate is the control plane's to decide.
+        self.report.is_frozen = is_frozen && pod.role == Role::Server;
         let verdict = match self.report.joined {
+            true if pod.role == Role::Server => return,
             true if is_frozen => format!("was frozen for {} s", heartbeat.as_secs()),
             true if now > self.active + hang && status.step > 0 => {
                 format!("made no progress for {} s", hang.as_secs())

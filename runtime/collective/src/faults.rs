@@ -3,6 +3,9 @@
 //! `SHOAL_FAULTS="rank=1,step=5,call=2;rank=0,epoch=2,call=1"` has rank 1 killed just before its
 //! second collective call in step 5, and rank 0 before its first in opening epoch 2. Each fault
 //! strikes a rank once for each scratch folder, so its replacement lives.
+//! `server=1,during=push,call=5` strikes an embedding server in its fifth push.
+
+use std::collections::HashMap;
 
 use parking_lot::Mutex;
 use rustix::process::{Signal, getpid, kill_process};
@@ -16,7 +19,10 @@ const VARIABLE: &str = "SHOAL_FAULTS";
 pub(crate) enum Phase {
     Opening(Epoch),
     Step(u64),
+    Serving(&'static str),
 }
+
+const SERVING: [&str; 5] = ["lookup", "push", "giving", "taking", "checkpoint"];
 
 #[derive(Debug, PartialEq)]
 struct Fault {
@@ -27,10 +33,11 @@ struct Fault {
     signal: Signal,
 }
 
-pub(crate) struct Faults {
+pub struct Faults {
     faults: Vec<Fault>,
     /// With the calls made in it.
     now: Mutex<(Phase, u64)>,
+    served: Mutex<HashMap<&'static str, u64>>,
 }
 
 impl Faults {
@@ -38,30 +45,40 @@ impl Faults {
         let Ok(text) = std::env::var(VARIABLE) else { return Ok(None) };
         let faults = text.split(';').map(str::trim).filter(|text| !text.is_empty()).map(|text| {
             parse(text).ok_or_else(|| {
-                let form = "rank=R|all,step=S|epoch=E[,call=C][,signal=kill|stop]";
+                let form = "rank=R|all,step=S|epoch=E or server=I|all,during=WHAT[,call=C][,signal=kill|stop]";
                 Error::Invalid(format!("{VARIABLE} has {text:?}, which is not {form}"))
             })
         });
         Ok(Some(Self {
             faults: faults.collect::<Result<_, _>>()?,
             now: (Phase::Step(0), 0).into(),
+            served: Mutex::default(),
         }))
     }
 
-    pub fn enter(&self, phase: Phase) {
+    pub(crate) fn enter(&self, phase: Phase) {
         *self.now.lock() = (phase, 0);
     }
 
     #[cold]
-    pub fn before_call(&self, rank: usize) {
+    pub(crate) fn before_call(&self, rank: usize) {
         let (phase, calls) = &mut *self.now.lock();
+        self.strike(rank, *phase, calls);
+    }
+
+    #[cold]
+    pub fn during(&self, server: usize, what: &'static str) {
+        self.strike(server, Phase::Serving(what), self.served.lock().entry(what).or_default());
+    }
+
+    fn strike(&self, rank: usize, phase: Phase, calls: &mut u64) {
         *calls += 1;
         for (number, fault) in self.faults.iter().enumerate() {
             let is_first = || {
                 let scratch = env::read::<String>(env::SCRATCH).unwrap_or_else(|_| ".".into());
                 std::fs::File::create_new(format!("{scratch}/fault-{number}-{rank}")).is_ok()
             };
-            if (fault.rank.unwrap_or(rank), fault.phase, fault.call) == (rank, *phase, *calls)
+            if (fault.rank.unwrap_or(rank), fault.phase, fault.call) == (rank, phase, *calls)
                 && is_first()
             {
                 let _ = kill_process(getpid(), fault.signal);
@@ -75,8 +92,11 @@ fn parse(text: &str) -> Option<Fault> {
     for setting in text.split(',') {
         let (name, value) = setting.split_once('=')?;
         match (name.trim(), value.trim()) {
-            ("rank", "all") => rank = Some(None),
-            ("rank", value) => rank = Some(Some(value.parse().ok()?)),
+            ("during", value) => {
+                phase = Some(Phase::Serving(SERVING.into_iter().find(|it| *it == value)?))
+            }
+            ("rank" | "server", "all") => rank = Some(None),
+            ("rank" | "server", value) => rank = Some(Some(value.parse().ok()?)),
             ("step", value) => phase = Some(Phase::Step(value.parse().ok()?)),
             ("epoch", value) => phase = Some(Phase::Opening(Epoch(value.parse().ok()?))),
             ("call", value) => call = value.parse().ok()?,

@@ -34,10 +34,11 @@ pub mod training;
 mod world;
 
 pub use error::Error;
+pub use faults::Faults;
 pub use group::{Group, Invitation, Pending};
 pub use shoal_storage::export::ALIASES;
 pub use shoal_storage::{Bundle, Bytes, Dtype as StoredType, Tensor};
 pub use shoal_tensor::{Bool, DType, Element, Op, bf16, f16, with_dtype};
 pub use shoal_transport::shm::SharedBuffer;
 pub use shoal_transport::waiting::{cancel_when, note_activity};
-pub use world::{Lazy, World, run};
+pub use world::{COMPANION_FILE, Companion, Lazy, Stored, World, Writing, run};

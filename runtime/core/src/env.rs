@@ -4,11 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::WorkerId;
+use crate::{Role, WorkerId};
 
 /// The job's private key. The agent keeps it out of its workers' environment.
 pub const KEY: &str = "SHOAL_KEY";
 pub const POD: &str = "SHOAL_POD";
+/// The pod's number among those of its role.
+pub const INDEX: &str = "SHOAL_INDEX";
 /// The address that peers reach this pod at.
 pub const POD_IP: &str = "SHOAL_POD_IP";
 /// The name of the agent's socket, in the abstract namespace.
@@ -46,6 +48,7 @@ pub struct PodSettings {
     pub job: String,
     pub uid: String,
     pub pod: String,
+    pub role: Role,
     pub index: u32,
     pub processes: u32,
     pub max_restarts: u32,
@@ -57,6 +60,27 @@ pub struct PodSettings {
     pub scratch: String,
     pub output_dir: String,
     pub storage: Option<StorageSettings>,
+    pub budget: Budget,
+}
+
+/// What one process may spend on embedding tables.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Budget {
+    pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
+}
+
+impl Budget {
+    const NAMES: [&str; 2] = ["SHOAL_TABLE_MEMORY_MIB", "SHOAL_TABLE_DISK_MIB"];
+
+    fn to_env(self) -> impl Iterator<Item = (&'static str, String)> {
+        let all = Self::NAMES.into_iter().zip([self.memory_mib, self.disk_mib]);
+        all.filter_map(|(name, value)| Some((name, value?.to_string())))
+    }
+
+    pub fn from_env() -> Result<Self, BadVariable> {
+        Ok(Self { memory_mib: optional(Self::NAMES[0])?, disk_mib: optional(Self::NAMES[1])? })
+    }
 }
 
 /// Where and how often a job's workers write durable checkpoints.
@@ -131,7 +155,8 @@ impl PodSettings {
             ("SHOAL_JOB", self.job.clone()),
             ("SHOAL_JOB_UID", self.uid.clone()),
             (POD, self.pod.clone()),
-            ("SHOAL_INDEX", self.index.to_string()),
+            ("SHOAL_ROLE", self.role.name().into()),
+            (INDEX, self.index.to_string()),
             ("SHOAL_PROCESSES", self.processes.to_string()),
             ("SHOAL_MAX_RESTARTS", self.max_restarts.to_string()),
             ("SHOAL_HEARTBEAT_TIMEOUT", self.heartbeat_timeout.as_secs().to_string()),
@@ -144,6 +169,7 @@ impl PodSettings {
             (OUTPUT_DIR, self.output_dir.clone()),
         ];
         env.extend(self.storage.iter().flat_map(StorageSettings::to_env));
+        env.extend(self.budget.to_env());
         env
     }
 
@@ -152,7 +178,8 @@ impl PodSettings {
             job: read("SHOAL_JOB")?,
             uid: read("SHOAL_JOB_UID")?,
             pod: read(POD)?,
-            index: read("SHOAL_INDEX")?,
+            role: Role::named(&read::<String>("SHOAL_ROLE")?),
+            index: read(INDEX)?,
             processes: read("SHOAL_PROCESSES")?,
             max_restarts: read("SHOAL_MAX_RESTARTS")?,
             heartbeat_timeout: Duration::from_secs(read("SHOAL_HEARTBEAT_TIMEOUT")?),
@@ -166,6 +193,7 @@ impl PodSettings {
             scratch: read(SCRATCH)?,
             output_dir: read(OUTPUT_DIR)?,
             storage: StorageSettings::from_env()?,
+            budget: Budget::from_env()?,
         })
     }
 }

@@ -12,13 +12,15 @@ pub mod env;
 mod ids;
 mod orders;
 mod report;
+mod tables;
 pub mod torchrun;
 
-pub use ids::{Epoch, WorkerId, digest};
+pub use ids::{Epoch, WorkerId, digest, mix};
 pub use orders::{Contact, Gang, Member, Membership, MemoryAddress, Orders};
 pub use report::{
     Broken, Exit, Metrics, PodReport, Saved, Saving, Synced, WorkerReport, WorkerStatus,
 };
+pub use tables::{Awaited, Figure, Figures, Role, Server, Servers, TableReport};
 
 /// Limits on what a job may hold or send. Past them, Shoal refuses or cuts at once.
 pub mod limits {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, WorkerId};
+use crate::{Epoch, Servers, WorkerId};
 
 /// The same for every pod of a job, and sent only once the store holds it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -56,6 +56,8 @@ pub struct Membership {
     pub links_from: Epoch,
     /// The last step is final, and workers may exit.
     pub finished: bool,
+    /// They come and go within an epoch.
+    pub servers: Servers,
 }
 
 impl Membership {

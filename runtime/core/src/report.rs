@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Contact, Epoch, WorkerId};
+use crate::{Contact, Epoch, Figures, TableReport, WorkerId};
 
 /// Numbers that a program reported, by name.
 pub type Metrics = BTreeMap<String, f64>;
@@ -31,7 +31,7 @@ impl PodReport {
         let mut report = self.clone();
         for status in report.workers.iter_mut().filter_map(|worker| worker.status.as_mut()) {
             (status.step, status.metrics, status.busy) = (0, Metrics::new(), false);
-            status.useful = Duration::ZERO;
+            (status.useful, status.tables.figures) = (Duration::ZERO, Figures::default());
         }
         report
     }
@@ -45,6 +45,8 @@ pub struct WorkerReport {
     pub launched: u64,
     /// It is connected to its agent.
     pub joined: bool,
+    /// It is a server, and has been silent for a heartbeat timeout.
+    pub is_frozen: bool,
     /// Its last word, if it ever joined.
     pub status: Option<WorkerStatus>,
     pub exit: Option<Exit>,
@@ -59,6 +61,7 @@ pub struct WorkerStatus {
     pub useful: Duration,
     pub metrics: Metrics,
     pub saving: Saving,
+    pub tables: TableReport,
     pub synced: Synced,
     pub broken: Option<Broken>,
     /// The highest abort that it has heard of, which shows that it is alive.
@@ -77,6 +80,7 @@ impl WorkerStatus {
             useful: Duration::ZERO,
             metrics: Metrics::new(),
             saving: Saving::default(),
+            tables: TableReport::default(),
             synced: Synced::default(),
             broken: None,
             heard_abort: Epoch::NONE,

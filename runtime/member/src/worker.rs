@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use shoal_core::{
-    Broken, Contact, Epoch, Membership, Saving, Synced, WorkerId, WorkerStatus, limits,
+    Broken, Contact, Epoch, Membership, Saving, Synced, TableReport, WorkerId, WorkerStatus, limits,
 };
 use shoal_proto::{Notice, required};
 use shoal_transport::Alarm;
@@ -227,6 +227,27 @@ impl Reporter {
 
     pub fn saving(&self, change: impl FnOnce(&mut Saving)) {
         self.0.tell(|status| change(&mut status.saving));
+    }
+
+    /// The next heartbeat carries the change.
+    pub fn tables(&self, change: impl FnOnce(&mut TableReport)) {
+        change(&mut self.0.state.lock().status.tables);
+    }
+
+    /// The newest membership that the process has heard of.
+    pub fn membership(&self) -> Arc<Membership> {
+        self.0.state.lock().membership.clone()
+    }
+
+    /// The job has let the process go, or its agent is gone.
+    pub fn is_released(&self) -> bool {
+        let state = self.0.state.lock();
+        state.dismissed || state.orphaned
+    }
+
+    /// Returns after a nap, or sooner if there is news.
+    pub fn await_news(&self) {
+        self.0.changed.wait_for(&mut self.0.state.lock(), NAP);
     }
 
     /// Lowers the alarm until then.

@@ -1,13 +1,13 @@
 //! One job's snapshots.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use shoal_core::Saved;
 use shoal_core::env::S3Settings;
 
 use crate::Error;
-use crate::manifest::{self, Entry, Manifest};
+use crate::manifest::{self, Manifest};
 use crate::place::Place;
 
 const CHECKPOINTS: &str = "checkpoints";
@@ -15,8 +15,8 @@ const MANIFEST_BYTES: u64 = 64 << 20;
 
 #[derive(Clone)]
 pub struct Archive {
-    uri: String,
-    s3: S3Settings,
+    pub(crate) uri: String,
+    pub(crate) s3: S3Settings,
 }
 
 #[derive(Debug, PartialEq)]
@@ -48,6 +48,17 @@ impl Archive {
         files: &BTreeMap<String, Bytes>,
         keep: usize,
     ) -> Result<Saved, Error> {
+        self.save_with(step, files, &BTreeSet::new(), keep)
+    }
+
+    /// Like [`Self::save`], for a snapshot that needs `annexes`. Those that none needs are removed.
+    pub fn save_with(
+        &self,
+        step: u64,
+        files: &BTreeMap<String, Bytes>,
+        annexes: &BTreeSet<String>,
+        keep: usize,
+    ) -> Result<Saved, Error> {
         self.with(async |place| {
             let earlier = folders(place).await?;
             let number = earlier.first().map_or(0, |(number, _)| *number).saturating_add(1);
@@ -58,45 +69,58 @@ impl Archive {
                     return Err(error);
                 }
             }
-            place.write(&manifest_in(&folder), Manifest::of(step, files).encode()).await?;
+            place
+                .write(&manifest_in(&folder), Manifest::of(step, files, annexes.clone()).encode())
+                .await?;
             // What cannot be removed now is tried again after the next snapshot.
-            let _ = prune(place, &earlier, keep.saturating_sub(1)).await;
+            if let Ok(mut needed) = prune(place, &earlier, keep.saturating_sub(1)).await
+                && !annexes.is_empty()
+            {
+                needed.extend(annexes.iter().cloned());
+                let _ = crate::annex::prune(place, &needed).await;
+            }
             Ok(Saved { number, step, uri: format!("{}/{folder}", self.uri) })
         })
     }
 
     /// The newest snapshot that is whole. `passed_over` hears what is wrong with each newer one.
     /// That all are damaged is an error, so that nobody starts afresh by accident.
-    pub fn newest(&self, mut passed_over: impl FnMut(String)) -> Result<Option<Snapshot>, Error> {
-        self.with(async |place| {
-            let mut damage = None;
-            for (number, folder) in folders(place).await?.into_iter().chain([(0, String::new())]) {
-                let uri = format!("{}/{folder}", self.uri).trim_end_matches('/').to_owned();
-                match read(place, &folder).await {
-                    Ok(None) => {}
-                    Ok(Some((step, files))) => {
-                        return Ok(Some(Snapshot { saved: Saved { number, step, uri }, files }));
-                    }
-                    Err(Error::Damaged(why)) => {
-                        passed_over(damage.insert(format!("the checkpoint {uri}: {why}")).clone());
-                    }
-                    Err(Error::Invalid(why)) => {
-                        return Err(Error::Invalid(format!("{uri}: {why}")));
-                    }
-                    Err(error) => return Err(error),
+    pub fn newest(&self, passed_over: impl FnMut(String)) -> Result<Option<Snapshot>, Error> {
+        self.newest_that(passed_over, Ok)
+    }
+
+    /// Like [`Self::newest`], but `take` may find a snapshot damaged too.
+    pub fn newest_that<T>(
+        &self,
+        mut passed_over: impl FnMut(String),
+        mut take: impl FnMut(Snapshot) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        let mut damage = None;
+        for (number, folder) in self.with(folders)?.into_iter().chain([(0, String::new())]) {
+            let uri = format!("{}/{folder}", self.uri).trim_end_matches('/').to_owned();
+            let snapshot =
+                |(step, files)| Snapshot { saved: Saved { number, step, uri: uri.clone() }, files };
+            let found = self.with(async |place| read(place, &folder).await);
+            match found.and_then(|found| found.map(snapshot).map(&mut take).transpose()) {
+                Ok(None) => {}
+                Err(Error::Damaged(why)) => {
+                    passed_over(damage.insert(format!("the checkpoint {uri}: {why}")).clone());
                 }
+                Err(Error::Invalid(why)) => return Err(Error::Invalid(format!("{uri}: {why}"))),
+                taken => return taken,
             }
-            damage.map_or(Ok(None), |why| {
-                Err(Error::Damaged(format!("no checkpoint is whole; {why}")))
-            })
-        })
+        }
+        damage.map_or(Ok(None), |why| Err(Error::Damaged(format!("no checkpoint is whole; {why}"))))
     }
 
     pub fn uri(&self) -> &str {
         &self.uri
     }
 
-    fn with<T>(&self, work: impl AsyncFnOnce(&Place) -> Result<T, Error>) -> Result<T, Error> {
+    pub(crate) fn with<T>(
+        &self,
+        work: impl AsyncFnOnce(&Place) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(async { work(&Place::open(&self.uri, &self.s3)?).await })
     }
@@ -114,11 +138,19 @@ async fn folders(place: &Place) -> Result<Vec<(u64, String)>, Error> {
 }
 
 /// Removes all but the first `keep` snapshots that look whole. A damaged one takes no good one's
-/// place, and stays for as long as a good one as old would.
-async fn prune(place: &Place, folders: &[(u64, String)], mut keep: usize) -> Result<(), Error> {
+/// place, and stays for as long as a good one as old would. Returns the annexes that the whole ones need.
+async fn prune(
+    place: &Place,
+    folders: &[(u64, String)],
+    mut keep: usize,
+) -> Result<BTreeSet<String>, Error> {
+    let mut needed = BTreeSet::new();
     for (_, folder) in folders {
         match if keep > 0 { inspect(place, folder).await } else { Ok(None) } {
-            Ok(Some(_)) => keep -= 1,
+            Ok(Some(manifest)) => {
+                keep -= 1;
+                needed.extend(manifest.annexes);
+            }
             Ok(None) => {
                 place.remove_file(&manifest_in(folder)).await?;
                 place.remove_folder(folder).await?;
@@ -127,7 +159,7 @@ async fn prune(place: &Place, folders: &[(u64, String)], mut keep: usize) -> Res
             Err(error) => return Err(error),
         }
     }
-    Ok(())
+    Ok(needed)
 }
 
 /// Checks all that can be without reading the files. Nothing if the snapshot was never finished.
@@ -135,14 +167,8 @@ async fn inspect(place: &Place, folder: &str) -> Result<Option<Manifest>, Error>
     let Some(len) = place.len(&manifest_in(folder)).await? else { return Ok(None) };
     let manifest =
         Manifest::decode(&place.read(&manifest_in(folder), len.min(MANIFEST_BYTES)).await?)?;
-    for (name, Entry { bytes, .. }) in &manifest.files {
-        match place.len(&format!("{folder}/{name}")).await? {
-            None => return Err(Error::Damaged(format!("{name} is missing"))),
-            Some(len) if len != *bytes => {
-                return Err(Error::Damaged(format!("{name} has {len} bytes, not {bytes}")));
-            }
-            Some(_) => {}
-        }
+    for (name, entry) in &manifest.files {
+        place.check_len(&format!("{folder}/{name}"), entry).await?;
     }
     Ok(Some(manifest))
 }
@@ -154,10 +180,7 @@ async fn read(
     let Some(manifest) = inspect(place, folder).await? else { return Ok(None) };
     let mut files = BTreeMap::new();
     for (name, entry) in manifest.files {
-        let bytes = place.read(&format!("{folder}/{name}"), entry.bytes).await?;
-        if Entry::of(&bytes) != entry {
-            return Err(Error::Damaged(format!("{name} does not match its checksum")));
-        }
+        let bytes = place.read_checked(&format!("{folder}/{name}"), &entry).await?;
         files.insert(name, bytes);
     }
     Ok(Some((manifest.step, files)))

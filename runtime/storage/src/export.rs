@@ -14,6 +14,9 @@ const PARTS: [(&str, &str); 2] = [("model", "model.safetensors"), ("state", "ext
 /// Each file's name and its parts. A state without a model is handed over as it is.
 pub fn files(snapshot: &Snapshot) -> Result<Vec<(&'static str, Vec<Bytes>)>, Error> {
     let state = snapshot.state()?;
+    if state.is_empty() {
+        return Ok(Vec::new());
+    }
     let Ok(Bundle { text, mut tensors }) = Bundle::parse(state) else {
         return Ok(vec![(Snapshot::STATE[1], vec![state.clone()])]);
     };

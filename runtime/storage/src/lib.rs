@@ -3,10 +3,12 @@
 //! ```text
 //! JOB/checkpoints/000007-step-1200/state.safetensors
 //!                                  manifest.json       written last, which commits it
+//!     tables/NAME/                                      an annex: files that snapshots share
 //! ```
 //!
 //! A snapshot is whole or absent. Nothing in one is ever run.
 
+mod annex;
 mod archive;
 mod bundle;
 pub mod export;
@@ -17,6 +19,7 @@ mod place;
 pub use archive::{Archive, Snapshot};
 pub use bundle::{Bundle, Tensor};
 pub use bytes::Bytes;
+pub use manifest::Entry;
 pub use memory::{Pages, joined};
 pub use safetensors::Dtype;
 

@@ -1,6 +1,6 @@
 //! A snapshot's list of files. It has a checksum of its own, so no byte of a snapshot lacks one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -16,9 +16,12 @@ pub struct Manifest {
     format: u32,
     pub step: u64,
     pub files: BTreeMap<String, Entry>,
+    /// The annexes that it needs.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub annexes: BTreeSet<String>,
 }
 
-#[derive(Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Entry {
     pub bytes: u64,
     xxh3_128: String,
@@ -32,9 +35,9 @@ impl Entry {
 }
 
 impl Manifest {
-    pub fn of(step: u64, files: &BTreeMap<String, Bytes>) -> Self {
+    pub fn of(step: u64, files: &BTreeMap<String, Bytes>, annexes: BTreeSet<String>) -> Self {
         let files = files.iter().map(|(name, bytes)| (name.clone(), Entry::of(bytes))).collect();
-        Self { format: FORMAT, step, files }
+        Self { format: FORMAT, step, files, annexes }
     }
 
     pub fn encode(&self) -> Bytes {

@@ -1,5 +1,6 @@
 //! A folder on a volume or in S3, and moving large files to and from it.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
 use shoal_core::env::S3Settings;
 
-use crate::{Error, Pages};
+use crate::{Entry, Error, Pages};
 
 /// S3 takes parts of 5 MiB to 5 GiB, and at most 10,000 of them.
 const PART_BYTES: usize = 16 << 20;
@@ -72,6 +73,33 @@ impl Place {
         }
     }
 
+    pub async fn check_len(&self, file: &str, Entry { bytes, .. }: &Entry) -> Result<(), Error> {
+        match self.len(file).await? {
+            None => Err(damaged(file, "is missing")),
+            Some(len) if len != *bytes => {
+                Err(damaged(file, &format!("has {len} bytes, not {bytes}")))
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    pub async fn read_checked(&self, file: &str, entry: &Entry) -> Result<Bytes, Error> {
+        let bytes = self.read(file, entry.bytes).await?;
+        (Entry::of(&bytes) == *entry)
+            .then_some(bytes)
+            .ok_or_else(|| damaged(file, "does not match its checksum"))
+    }
+
+    /// Lets pods of other users write in `folder`.
+    pub fn open_to_all(&self, folder: &str) -> Result<(), Error> {
+        if let Some(path) = self.folder.as_ref().map(|root| root.join(folder)) {
+            std::fs::create_dir_all(&path)?;
+            // Some volumes have fixed modes, and then everyone can write already.
+            let _ = std::fs::set_permissions(path, PermissionsExt::from_mode(0o777));
+        }
+        Ok(())
+    }
+
     pub async fn read(&self, file: &str, len: u64) -> Result<Bytes, Error> {
         let (path, mut pages) = (&self.path(file), Pages::new(len)?);
         let parts = pages.bytes().chunks_mut(PART_BYTES).zip((0..).step_by(PART_BYTES));
@@ -121,4 +149,8 @@ impl Place {
     fn path(&self, relative: &str) -> Path {
         self.prefix.parts().chain(Path::from(relative).parts()).collect()
     }
+}
+
+fn damaged(file: &str, how: &str) -> Error {
+    Error::Damaged(format!("{} {how}", file.rsplit('/').next().unwrap_or(file)))
 }

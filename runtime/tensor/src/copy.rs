@@ -20,6 +20,21 @@ pub fn claim(bytes: &[u8]) {
     }
 }
 
+/// Starts fetching the first of `values`, to read.
+#[inline(always)]
+pub fn prefetch<T>(values: &[T]) {
+    let bytes = size_of_val(values).min(512);
+    for line in (0..bytes).step_by(64).map(|at| values.as_ptr().cast::<u8>().wrapping_add(at)) {
+        // SAFETY: a prefetch is a hint, which changes no memory and cannot fault.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
+
 /// Copies the start of `cell` to `out`, and `next` to the start of `cell`. The rest of `cell` is
 /// left undefined.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]

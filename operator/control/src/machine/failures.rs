@@ -21,7 +21,7 @@ impl Draft<'_> {
     /// Counts pods that died whole, and dismisses them. True if there were any.
     pub(super) fn count_crashes(&mut self) -> bool {
         let mut any = false;
-        for pod in self.machine.pods() {
+        for pod in self.machine.all_pods() {
             let Some(crash) = &pod.facts.crash else { continue };
             let matters = !pod.is_leaving() && self.matters(|_, holder| holder == pod.name);
             if self.next.orders.dismissed.insert(pod.name.clone()) && matters {
@@ -39,7 +39,8 @@ impl Draft<'_> {
     /// Counts the new exits that `is_failure` picks, earliest first. True if there were any.
     pub(super) fn count_exits(&mut self, is_failure: impl Fn(&Exit) -> bool) -> bool {
         let machine = self.machine;
-        let mut pods: Vec<_> = machine.pods().filter(|pod| pod.stays(&self.next.orders)).collect();
+        let mut pods: Vec<_> =
+            machine.all_pods().filter(|pod| pod.stays(&self.next.orders)).collect();
         pods.sort_by_key(|pod| pod.link.failed);
         let attempt = machine.remembered.as_ref().unwrap_or(&machine.record.orders).attempt;
         let mut any = false;

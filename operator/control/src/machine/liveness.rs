@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use shoal_core::Role;
+
 use super::{Draft, GATHER, Machine, Pod};
 use crate::Failure;
 
@@ -67,18 +69,30 @@ impl Machine {
 
         // Expelling the last pods that hold the state would throw the job's work away.
         let holders = &self.record.orders.holders;
+        let is_worker = |pod: Pod<'_>| pod.facts.role == Role::Worker;
         let holds = |pod: Pod<'_>| {
-            pod.link.report.is_none()
+            (pod.link.report.is_none() && is_worker(pod))
                 || pod.workers().iter().any(|w| w.joined && holders.contains_key(&w.id))
         };
         let is_expired = |pod: &Pod<'_>| now >= pod.link.heard + timeout;
         let state_is_safe =
             expired == 0 || self.watched().any(|pod| !is_expired(&pod) && holds(pod));
         let listening = now < self.liveness.listening_until;
-        let silent: Vec<_> = (self.watched().filter(is_expired))
-            .filter(|&pod| pod.facts.doubted || (!listening && (state_is_safe || !holds(pod))))
+        let mut silent: Vec<_> = (self.watched().filter(is_expired))
+            .filter(|&pod| {
+                pod.facts.doubted
+                    || (!listening && is_worker(pod) && (state_is_safe || !holds(pod)))
+            })
             .map(|pod| pod.name.clone())
             .collect();
+        // One server at a time, since two may each count on the other's copies.
+        let is_frozen = |pod: &Pod<'_>| pod.workers().iter().any(|process| process.is_frozen);
+        let mut servers = self.watched().filter(|&pod| !is_worker(pod) && !pod.facts.doubted);
+        let spare = servers.find(|pod| {
+            (is_frozen(pod) || (is_expired(pod) && !listening)) && self.can_spare(*pod)
+        });
+        silent.extend(spare.map(|pod| pod.name.clone()));
+        drop(servers);
         self.liveness.in_doubt = silent.len() < expired;
         silent
     }
@@ -90,18 +104,19 @@ impl Machine {
             let lost = pod.facts.doubted || self.record.ledger.lost.contains(pod.name);
             pod.facts.running && pod.link.report.is_none() && !lost
         };
-        !self.committed && now < self.liveness.listening_until && self.pods().any(unheard)
+        !self.committed && now < self.liveness.listening_until && self.all_pods().any(unheard)
     }
 
     /// Pods that ought to be sending heartbeats.
     fn watched(&self) -> impl Iterator<Item = Pod<'_>> {
         let orders = self.remembered.as_ref().unwrap_or(&self.record.orders);
-        self.pods().filter(move |pod| {
+        self.all_pods().filter(move |pod| {
             let known = pod.link.report.is_some()
                 || pod.facts.doubted
                 || orders.gang.as_ref().is_some_and(|gang| gang.pods.contains(pod.name))
                 || orders.holders.values().any(|holder| holder == pod.name)
-                || orders.membership.members.iter().any(|member| member.pod == *pod.name);
+                || orders.membership.members.iter().any(|member| member.pod == *pod.name)
+                || orders.membership.servers.list.iter().any(|it| it.member.pod == *pod.name);
             known && pod.facts.crash.is_none() && !self.record.ledger.lost.contains(pod.name)
         })
     }

@@ -9,12 +9,13 @@ mod forming;
 mod gang;
 mod goodput;
 mod liveness;
+mod servers;
 mod stopping;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use shoal_core::{Metrics, Orders, PodReport, WorkerReport, WorkerStatus, limits};
+use shoal_core::{Metrics, Orders, PodReport, Role, WorkerReport, WorkerStatus, limits};
 
 use crate::{PodFacts, Record, Roster, View, Waiting};
 
@@ -172,7 +173,7 @@ impl Machine {
     pub fn view(&self) -> View {
         let Record { orders, ledger } = &self.record;
         let names = |keep: &dyn Fn(Pod<'_>) -> bool| {
-            self.pods().filter(|&pod| keep(pod)).map(|pod| pod.name.clone()).collect()
+            self.all_pods().filter(|&pod| keep(pod)).map(|pod| pod.name.clone()).collect()
         };
         let at_work = |worker: &WorkerReport| match orders.elastic {
             true => worker.joined && orders.holders.contains_key(&worker.id),
@@ -200,7 +201,9 @@ impl Machine {
             waiting: troubled
                 .filter(|it| it.is_blocking)
                 .map(|_| Waiting::Storage)
-                .or(self.waiting.clone()),
+                .or(self.waiting.clone())
+                .or_else(|| self.waiting_for_servers()),
+            tables: self.table_view(),
             ready: ready.count() as u32,
             step: self.step(),
             metrics: self.metrics(),
@@ -236,7 +239,12 @@ impl Machine {
         self.pods().flat_map(Pod::workers).filter_map(|worker| worker.status.as_ref())
     }
 
+    /// The workers' pods.
     fn pods(&self) -> impl Iterator<Item = Pod<'_>> + Clone {
+        self.all_pods().filter(|pod| pod.facts.role == Role::Worker)
+    }
+
+    fn all_pods(&self) -> impl Iterator<Item = Pod<'_>> + Clone {
         self.roster.pods.iter().map(|(name, facts)| Pod { name, facts, link: &self.links[name] })
     }
 
@@ -297,6 +305,7 @@ impl Draft<'_> {
             self.expel(pod, format!("sent no heartbeat for {timeout} s"));
         }
         self.note_checkpoints();
+        self.list_servers();
         if self.next.orders.elastic {
             self.advance_epochs();
         } else if machine.roster.suspended {

@@ -28,6 +28,8 @@ impl Sim {
             replicas,
             min_replicas,
             processes: 1,
+            servers: 0,
+            copies: 0,
             has_storage: false,
             suspended: false,
             max_restarts: 3,
@@ -100,8 +102,15 @@ impl Sim {
     pub fn launch(&mut self, pod: &str) {
         self.ids += 1;
         let (id, launched) = (WorkerId(self.ids), self.orders().attempt);
-        let worker =
-            WorkerReport { id, local_rank: 0, launched, joined: false, status: None, exit: None };
+        let worker = WorkerReport {
+            id,
+            local_rank: 0,
+            launched,
+            joined: false,
+            is_frozen: false,
+            status: None,
+            exit: None,
+        };
         self.reports.get_mut(pod).unwrap().workers = vec![worker];
     }
 

@@ -41,6 +41,13 @@ impl Group {
         self.shared.alarm.check().map_err(|fault| self.fail(fault, &"a call"))
     }
 
+    /// Ends the epoch for every rank, so that the job recovers.
+    #[cold]
+    pub fn abort_epoch(&self, text: String) -> Error {
+        self.shared.alarm.give_notice(Notice { is_mismatch: false, text, is_news: true });
+        self.fail(Fault::Interrupted, &"a call")
+    }
+
     /// Closes the group over a fault in `call`, and spreads the news.
     #[cold]
     pub(crate) fn fail(&self, fault: Fault, call: &dyn Display) -> Error {

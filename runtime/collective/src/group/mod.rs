@@ -14,11 +14,11 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use shoal_core::{Contact, Membership};
+use shoal_core::{Contact, Epoch, Membership};
 use shoal_member::Reporter;
 use shoal_tensor::Element;
 use shoal_transport::shm::{Circle, Memory, SharedBuffer};
-use shoal_transport::tcp::{Mesh, Post, Settings};
+use shoal_transport::tcp::{Caller, Mesh, Post, Settings};
 use shoal_transport::{Alarm, Error as Fault, waiting};
 
 pub(crate) use self::collectives::zeroed;
@@ -108,6 +108,17 @@ impl Group {
 
     pub fn contact(&self) -> Contact {
         self.shared.contact
+    }
+
+    /// Makes lines to the job's servers.
+    pub fn caller(&self) -> Caller {
+        let Shared { settings, contact, alarm, .. } = &*self.shared;
+        Caller::new(settings.clone(), contact.memory.host, alarm.clone())
+    }
+
+    /// The epoch that the group is in.
+    pub fn epoch(&self) -> Epoch {
+        self.shared.layout.lock().membership.epoch
     }
 
     /// Ends this group's waits from another thread.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use shoal_core::digest;
+use shoal_core::{digest, mix};
 
 const ROUNDS: u64 = 8;
 
@@ -84,13 +84,6 @@ fn shuffled(mut at: u64, len: u64, key: u64) -> u64 {
             return at;
         }
     }
-}
-
-/// SplitMix64's finaliser.
-fn mix(word: u64) -> u64 {
-    let word = (word ^ word >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let word = (word ^ word >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    word ^ word >> 31
 }
 
 #[cfg(test)]

@@ -8,10 +8,10 @@ use parking_lot::{Condvar, Mutex};
 use shoal_core::env::StorageSettings;
 use shoal_core::limits::STORAGE_TEXT_BYTES;
 use shoal_member::Reporter;
-use shoal_storage::{Archive, Bundle, Error as StorageError, Pages, Snapshot};
+use shoal_storage::{Archive, Bundle, Bytes, Error as StorageError, Pages, Snapshot};
 
-use super::Held;
 use super::locals::Slots;
+use super::{COMPANION_FILE, Companion, Held, Stored};
 use crate::Error;
 
 /// After a failure, the next try comes this soon if the job waits for it, and otherwise within ten
@@ -20,6 +20,8 @@ pub(super) const RETRY: Duration = Duration::from_secs(3);
 /// From this size, page faults would be most of a snapshot's pause.
 const LARGE_BYTES: usize = 32 << 20;
 const LOCAL: &str = "local-";
+/// An empty file, in a checkpoint whose companion is ahead of its state.
+const AHEAD: &str = "tables-are-ahead";
 
 pub(super) struct Durable {
     settings: StorageSettings,
@@ -27,6 +29,16 @@ pub(super) struct Durable {
     /// When the last checkpoint was due. Every rank knows, since any may become rank 0.
     clock: Instant,
     writer: Arc<(Mutex<Writer>, Condvar)>,
+    companion: Option<Arc<dyn Companion>>,
+    /// The checkpoint that was last read, and those whose annexes proved to be damaged.
+    suspects: Mutex<(String, BTreeMap<String, String>)>,
+}
+
+#[derive(Default)]
+pub(super) struct Found {
+    pub state: Held,
+    pub locals: Slots,
+    pub companion: Option<Stored>,
 }
 
 #[derive(Default)]
@@ -40,8 +52,19 @@ struct Writer {
 }
 
 impl Durable {
-    pub fn new(settings: StorageSettings, reporter: Reporter) -> Self {
-        Self { settings, reporter, clock: Instant::now(), writer: Arc::default() }
+    pub fn new(
+        settings: StorageSettings,
+        reporter: Reporter,
+        companion: Option<Arc<dyn Companion>>,
+    ) -> Self {
+        Self {
+            settings,
+            reporter,
+            clock: Instant::now(),
+            writer: Arc::default(),
+            companion,
+            suspects: Mutex::default(),
+        }
     }
 
     pub fn is_due(&self) -> bool {
@@ -126,11 +149,20 @@ impl Durable {
             locals.held.iter().map(|(slot, bytes)| (format!("{LOCAL}{slot}"), bytes.clone()));
         let mut files: BTreeMap<_, _> = locals.collect();
         let (settings, reporter) = (self.settings.clone(), self.reporter.clone());
+        let mut writing = None;
+        if let Some(companion) = &self.companion {
+            files.extend(companion.is_ahead().then(|| (AHEAD.into(), Bytes::new())));
+            writing = companion.snapshot()?;
+        }
         self.in_background(move |writer| {
             files
                 .insert(Snapshot::STATE[usize::from(Bundle::parse(&state).is_err())].into(), state);
-            let saved =
-                Archive::new(&settings.uri, &settings.s3).save(version, &files, settings.keep);
+            let archive = Archive::new(&settings.uri, &settings.s3);
+            let saved = writing.map(|write| write(&archive)).transpose().and_then(|written| {
+                let (file, annexes) = written.unzip();
+                files.extend(file.map(|file| (COMPANION_FILE.into(), file)));
+                archive.save_with(version, &files, &annexes.unwrap_or_default(), settings.keep)
+            });
             drop(files);
             match &saved {
                 Ok(saved) => reporter
@@ -174,19 +206,42 @@ impl Durable {
         }
     }
 
+    /// The checkpoint that was last read is to be passed over from now on.
+    pub fn condemn(&self, why: String) {
+        let (last, damaged) = &mut *self.suspects.lock();
+        damaged.insert(last.clone(), why);
+    }
+
+    fn vet(&self, snapshot: Snapshot) -> Result<Snapshot, StorageError> {
+        let (last, damaged) = &mut *self.suspects.lock();
+        if let Some(why) = damaged.get(&snapshot.saved.uri) {
+            return Err(StorageError::Damaged(why.clone()));
+        }
+        if snapshot.files.contains_key(AHEAD) && snapshot.saved.step > 0 {
+            return Err(StorageError::Damaged(
+                "its tables took steps after the program's last checkpoint()".into(),
+            ));
+        }
+        last.clone_from(&snapshot.saved.uri);
+        Ok(snapshot)
+    }
+
     /// The newest checkpoint of the job's own or else, if it names one, of the job that it resumes.
     /// The inner error has been reported, and may pass.
-    pub fn read(&self, has_started: bool) -> Result<Result<Option<(Held, Slots)>, ()>, Error> {
+    pub fn read(&self, has_started: bool) -> Result<Result<Option<Found>, ()>, Error> {
         let StorageSettings { uri, s3, resume_from, is_used, .. } = &self.settings;
         let mut damage = None;
         let mut newest = |uri: &str| {
-            Archive::new(uri, s3).newest(|why| {
+            let passed_over = |why| {
                 let text = format!("Passed over {why}");
                 eprintln!("shoal: {text}");
                 damage.get_or_insert(text);
-            })
+            };
+            Archive::new(uri, s3).newest_that(passed_over, |snapshot| self.vet(snapshot))
         };
-        let mut found = if has_started || *is_used { newest(uri) } else { Ok(None) };
+        let found = if has_started || *is_used { newest(uri) } else { Ok(None) };
+        // A program that has made no checkpoint starts again, and so must its tables.
+        let mut found = found.map(|found| found.filter(|snapshot| snapshot.saved.step > 0));
         let own = found.as_ref().ok().and_then(|found| Some(found.as_ref()?.saved.clone()));
         if let (Ok(None), Some(from)) = (&found, resume_from) {
             let missing = || StorageError::Invalid(format!("there is none at {from}"));
@@ -209,10 +264,10 @@ impl Durable {
         let state = Held::Bytes(snapshot.state()?.clone());
         let slot =
             |(name, bytes): (String, _)| Some((name.strip_prefix(LOCAL)?.parse().ok()?, bytes));
-        Ok(Ok(Some((
-            state,
-            Slots::of(snapshot.saved.step, snapshot.files.into_iter().filter_map(slot).collect()),
-        ))))
+        let Snapshot { saved, mut files } = snapshot;
+        let companion = files.remove(COMPANION_FILE).map(|file| Stored { uri: saved.uri, file });
+        let locals = Slots::of(saved.step, files.into_iter().filter_map(slot).collect());
+        Ok(Ok(Some(Found { state, locals, companion })))
     }
 }
 

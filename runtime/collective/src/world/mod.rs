@@ -1,5 +1,6 @@
 //! A worker's view of its job, across epochs.
 
+mod companion;
 mod durable;
 mod locals;
 mod opening;
@@ -7,6 +8,7 @@ mod state;
 
 use std::io::Write;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use shoal_core::env::StorageSettings;
 use shoal_core::limits;
@@ -15,6 +17,7 @@ use shoal_storage::Bytes;
 use shoal_transport::Error as Fault;
 use shoal_transport::waiting::NAP;
 
+pub use self::companion::{COMPANION_FILE, Companion, Stored, Writing};
 use self::durable::Durable;
 use self::locals::Slots;
 pub(crate) use self::state::Held;
@@ -43,6 +46,7 @@ pub struct World {
     /// The per-rank checkpoints of the last step applied, and of the one that is about to be.
     locals: [Slots; 2],
     durable: Option<Durable>,
+    companion: Option<Arc<dyn Companion>>,
     /// No step is in flight, so a failure now loses none.
     pub(crate) between_steps: bool,
     has_finished: bool,
@@ -71,6 +75,10 @@ impl World {
     /// This is for programs that handle [`Error::MembershipChanged`] themselves, with
     /// [`Self::recover`], and end with [`Self::finish`]. [`run`] does both.
     pub fn init() -> Result<Option<Self>, Error> {
+        Self::init_with(None)
+    }
+
+    pub fn init_with(companion: Option<Arc<dyn Companion>>) -> Result<Option<Self>, Error> {
         let storage = StorageSettings::from_env().map_err(Error::during("join the job"))?;
         let admission = Admission::obtain().map_err(Error::during("join the job"))?;
         let group = Group::open(admission.settings.clone(), admission.host)?;
@@ -78,8 +86,11 @@ impl World {
         let member = admission.join(group.contact(), group.alarm().clone());
         let member = member.map_err(Error::during("join the job"))?;
         group.report_to(member.reporter());
+        companion.as_ref().inspect(|companion| companion.join(&group, member.reporter()));
         let mut world = Self {
-            durable: storage.map(|settings| Durable::new(settings, member.reporter())),
+            durable: storage
+                .map(|settings| Durable::new(settings, member.reporter(), companion.clone())),
+            companion,
             group,
             member,
             replica: Replica::default(),
@@ -191,7 +202,7 @@ impl World {
         }
         self.between_steps = true;
         self.last_barrier()?;
-        if self.durable.is_some() && self.version() > 0 {
+        if self.durable.is_some() && (self.version() > 0 || self.is_companion_ahead()) {
             self.save_for_good()?;
             self.last_barrier()?;
         }
@@ -238,9 +249,11 @@ impl World {
         self.group.drain().and_then(|()| self.group.check())?;
         hold(&mut self.held);
         self.replica.apply();
+        self.companion.as_ref().inspect(|companion| companion.apply());
         self.locals = [std::mem::take(&mut self.locals[1]), Slots::default()];
         (self.between_steps, self.has_arrived) = (true, false);
         let wishes = self.pool_wishes(wishes)?;
+        self.companion.as_ref().inspect(|companion| companion.make_final());
         if self.member.made_final(self.replica.version()) {
             self.group.settle_groups();
         }
@@ -287,11 +300,11 @@ impl World {
     /// Rank 0 tries for as long as it takes, and the status says what holds it up.
     fn save_for_good(&mut self) -> Result<(), Error> {
         let (version, locals) = (self.version(), self.locals[0].gathered(&self.group)?);
+        // A lazy state may have more to it than at this step's last checkpoint.
+        let mut is_stale = self.held.bytes().is_none() || self.is_companion_ahead();
         let Some(durable) = self.durable.as_mut().filter(|_| self.group.rank() == 0) else {
             return Ok(());
         };
-        // A lazy state may have more to it than at this step's last checkpoint.
-        let mut is_stale = self.held.bytes().is_none();
         durable.set_blocking(true);
         while !durable.insist(version, &self.held, &locals, &mut is_stale)? {
             durable.await_writer(NAP);
@@ -301,6 +314,10 @@ impl World {
                 .map_err(|fault| self.group.fail(fault, &"the last checkpoint"))?;
         }
         Ok(())
+    }
+
+    fn is_companion_ahead(&self) -> bool {
+        self.companion.as_ref().is_some_and(|companion| companion.is_ahead())
     }
 
     fn last_barrier(&self) -> Result<u64, Error> {

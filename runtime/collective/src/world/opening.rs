@@ -8,7 +8,7 @@ use shoal_member::Next;
 use shoal_transport::Error as Fault;
 use shoal_transport::waiting::NAP;
 
-use super::durable::{Durable, RETRY};
+use super::durable::{Durable, Found, RETRY};
 use super::locals::Slots;
 use super::{Held, World, waiting_failed};
 use crate::Error;
@@ -22,6 +22,7 @@ struct Card {
     claim: Claim,
     has_locals: u64,
     has_groups: u64,
+    has_companion: u64,
     /// Since a durable checkpoint was last due.
     unsaved_ms: u64,
 }
@@ -94,6 +95,7 @@ impl World {
             claim: self.replica.claim(started),
             has_locals: self.locals.iter().any(|slots| slots.count > 0).into(),
             has_groups: self.group.has_groups().into(),
+            has_companion: self.companion.as_ref().is_some_and(|it| it.is_in_use()).into(),
             unsaved_ms: self.durable.as_ref().map_or(0, |durable| durable.age().as_millis() as u64),
         };
         let cards = self.group.allgather::<u64>(bytemuck::cast_slice(&[card]))?;
@@ -109,6 +111,7 @@ impl World {
         }
         self.locals = [Slots { version: resume.version, ..opening.locals }, Slots::default()];
         let synced = self.replica.install(epoch, started, &resume);
+        self.companion.as_ref().inspect(|companion| companion.install());
         if let Some(durable) = &mut self.durable {
             durable
                 .set_age(Duration::from_millis(donor.map_or(0, |donor| cards[donor].unsaved_ms)));
@@ -124,6 +127,12 @@ impl World {
             return Err(self.group.fail(Fault::Interrupted, &"joining"));
         }
         self.replica.started();
+        if let Some(companion) = &self.companion
+            && let Some(damage) = companion.start(membership.resting)?
+        {
+            self.durable.as_ref().inspect(|durable| durable.condemn(damage.clone()));
+            return Err(self.group.abort_epoch(damage));
+        }
         self.enter(Phase::Step(resume.version + 1));
         self.between_steps = false;
         Ok(())
@@ -143,6 +152,11 @@ impl World {
             };
             opening.locals = slots;
         }
+        if let Some(companion) = self.companion.as_ref().filter(|_| cards[donor].has_companion > 0)
+            && !companion.prepare_from_donor(donor)?
+        {
+            return Ok(None);
+        }
         if resume.version == 0 {
             opening.state = (self.version() > 0).then(Held::default);
         } else if cards.iter().any(|card| card.claim.lacks(resume)) {
@@ -159,8 +173,11 @@ impl World {
         *resume = resume.falling_back_to(0);
         let Some(durable) = &self.durable else { return Ok(afresh) };
         durable.forget();
-        let (state, slots) = if self.rank() == 0 { self.read(durable, has_started)? } else { None }
-            .unwrap_or_default();
+        let found = if self.rank() == 0 { self.read(durable, has_started)? } else { None };
+        let Found { state, locals: slots, companion: stored } = found.unwrap_or_default();
+        if let Some(companion) = &self.companion {
+            companion.prepare_from_storage(stored)?;
+        }
         let mut version = [slots.version];
         self.group.broadcast(&mut version, 0)?;
         *resume = resume.falling_back_to(version[0]);
@@ -171,7 +188,7 @@ impl World {
         Ok(Opening { state: Some(state), locals: slots.placed(&self.group)?.unwrap_or_default() })
     }
 
-    fn read(&self, durable: &Durable, has_started: bool) -> Result<Option<(Held, Slots)>, Error> {
+    fn read(&self, durable: &Durable, has_started: bool) -> Result<Option<Found>, Error> {
         durable.set_blocking(true);
         loop {
             if let Ok(found) = durable.read(has_started)? {

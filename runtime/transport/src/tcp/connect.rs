@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::Duration;
 
@@ -42,7 +42,7 @@ pub struct Arrival {
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Collectives,
-    /// Within a host it needs no encryption.
+    /// Messages, or requests to a service. Within a host they need no encryption.
     Post {
         is_local: bool,
     },
@@ -60,6 +60,8 @@ pub struct Endpoint {
     pub alarm: Arc<Alarm>,
     pub arrivals: Mutex<Vec<Arrival>>,
     pub post: Mutex<Weak<Post>>,
+    /// Takes the connections that no post does.
+    pub service: OnceLock<Box<dyn Fn(Pipe) + Send + Sync>>,
     client: Arc<ClientConfig>,
     server: Arc<ServerConfig>,
 }
@@ -67,15 +69,7 @@ pub struct Endpoint {
 impl Connector {
     pub fn listen(settings: Settings, alarm: Arc<Alarm>) -> io::Result<Self> {
         let listener = TcpListener::bind((settings.ip, 0))?;
-        let public = settings.key.public();
-        let endpoint = Arc::new(Endpoint {
-            client: tls::client(&settings.key, public),
-            server: tls::server(&settings.key, move |key| *key == public),
-            arrivals: Mutex::default(),
-            post: Mutex::default(),
-            settings,
-            alarm,
-        });
+        let endpoint = Arc::new(Endpoint::new(settings, alarm));
         let (accepting, for_thread) = (listener.try_clone()?, endpoint.clone());
         spawn(move || accept(&accepting, &for_thread))?;
         Ok(Self { address: listener.local_addr()?, listener, endpoint })
@@ -133,6 +127,19 @@ fn accept(listener: &TcpListener, endpoint: &Arc<Endpoint>) {
 // The caller sends a greeting and the answerer one byte, both under TLS. Without encryption the
 // caller then sends one bare byte, so that no later byte can be mistaken for a TLS record.
 impl Endpoint {
+    pub fn new(settings: Settings, alarm: Arc<Alarm>) -> Self {
+        let public = settings.key.public();
+        Self {
+            client: tls::client(&settings.key, public),
+            server: tls::server(&settings.key, move |key| *key == public),
+            arrivals: Mutex::default(),
+            post: Mutex::default(),
+            service: OnceLock::new(),
+            settings,
+            alarm,
+        }
+    }
+
     pub fn call(
         &self,
         peer: WorkerId,
@@ -184,6 +191,8 @@ impl Endpoint {
             self.deliver(Arrival { peer, epoch, link: pipe.map(Link::new) });
         } else if let Some(post) = post {
             post.serve(peer, epoch, pipe?);
+        } else if let Some(service) = self.service.get() {
+            service(pipe?);
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 
 mod connect;
 mod frame;
+mod line;
 mod link;
 mod loan;
 mod mesh;
@@ -13,5 +14,6 @@ mod post;
 mod writer;
 
 pub use connect::Settings;
+pub use line::{Caller, Line, Patience, Service};
 pub use mesh::{Buffers, Exchange, Fold, Mesh};
 pub use post::{Inbound, Label, Outbound, Post, Silence};

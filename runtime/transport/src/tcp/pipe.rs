@@ -144,7 +144,7 @@ impl Pipe {
         Ok(())
     }
 
-    fn block(&self, until: PollFlags, timeout: Option<Duration>) -> io::Result<()> {
+    pub fn block(&self, until: PollFlags, timeout: Option<Duration>) -> io::Result<()> {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         match poll(&mut [PollFd::new(self.socket(), until)], timeout.as_ref()) {
             Ok(0) => Err(ErrorKind::TimedOut.into()),

@@ -9,12 +9,12 @@ mod samples;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::RangedU64ValueParser;
 use shoal_collective::training::Plan;
 use shoal_collective::{Error, Op, World};
 
 use self::network::Network;
 use self::samples::Samples;
+use crate::arguments::{positive, up_to};
 
 /// Train a small network to classify rows of numbers
 #[derive(clap::Args)]
@@ -143,15 +143,4 @@ fn evaluate(world: &mut World, network: &Network, test: &Samples) -> Result<f64,
 fn share<'a>(world: &World, rows: &'a [usize]) -> &'a [usize] {
     let start = |rank: usize| rows.len() * rank / world.size();
     &rows[start(world.rank())..start(world.rank() + 1)]
-}
-
-fn up_to(most: u64) -> RangedU64ValueParser<usize> {
-    (1..=most).into()
-}
-
-fn positive(text: &str) -> Result<f32, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|rate: &f32| rate.is_finite() && *rate > 0.0)
-        .ok_or("it must be above 0")
 }

@@ -15,7 +15,8 @@ const LABEL_NAMES: [&str; 3] = ["label", "target", "class"];
 /// What other programs write for a missing value.
 const MISSING: [&str; 7] = ["", "?", "na", "n/a", "#n/a", "nan", "null"];
 
-/// Reads the `wanted` columns in that order or, if none are named, all but the label.
+/// Reads the `wanted` columns in that order or, if none are named, all but the label. With named columns,
+/// the label is an id, and is kept as it is written.
 pub fn parse<T: Default>(
     bytes: &[u8],
     label: Option<&str>,
@@ -31,8 +32,9 @@ pub fn parse<T: Default>(
         |row: &StringRecord| !is_data(row) && (row.len() != width || filled(row) * 2 <= width);
     let mut rows =
         records(text, separator).skip_while(|row| row.as_ref().is_ok_and(is_title)).peekable();
-    let header =
-        rows.next_if(|row| row.as_ref().is_ok_and(|row| is_header(row, label))).transpose()?;
+    let header = rows
+        .next_if(|row| row.as_ref().is_ok_and(|row| is_header(row, label, !wanted.is_empty())))
+        .transpose()?;
     let names: Vec<_> = header.iter().flatten().map(str::to_lowercase).collect();
     // A column with no name is pandas' row number, or follows a separator that ends each line.
     let unnamed = |column: usize| names.get(column).is_some_and(String::is_empty);
@@ -81,7 +83,7 @@ pub fn parse<T: Default>(
         let text = || row[label].nfkc().collect::<String>().to_lowercase();
         let class = number(&row[label]).map_or_else(text, |value| value.to_string());
         ensure!(!MISSING.contains(&&*class), "{}: the label is missing", place(label));
-        table.labels.push(class);
+        table.labels.push(if wanted.is_empty() { class } else { row[label].into() });
     }
     ensure!(table.rows() > 0, "it has a header but no rows");
     numbers.check().map(|()| table)
@@ -157,13 +159,13 @@ fn is_data(row: &StringRecord) -> bool {
 
 /// A row with one word beside its label is data with a mistake in it. Names may also be numbers,
 /// such as pandas gives to columns that have none.
-fn is_header(row: &StringRecord, label: Option<&str>) -> bool {
+fn is_header(row: &StringRecord, label: Option<&str>, may_have_words: bool) -> bool {
     let cells = || row.iter().filter(|cell| !cell.is_empty());
     let words: Vec<_> = cells().filter(|cell| number(cell).is_none()).collect();
     let label_names = || LABEL_NAMES.into_iter().chain(label);
     let counted = cells().zip(0..).take_while(|(cell, count)| *cell == count.to_string()).count();
     words.len() == filled(row)
-        || (words.len() > 2 && !is_data(row))
+        || (words.len() > 2 && !is_data(row) && !may_have_words)
         || words.iter().any(|word| label_names().any(|name| word.eq_ignore_ascii_case(name)))
         || counted >= filled(row).max(5) - 1
 }

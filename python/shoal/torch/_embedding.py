@@ -1,0 +1,235 @@
+"""Modules whose parameters are rows of embedding tables."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import nn
+
+from shoal import _native
+from shoal.embedding._settings import Optimizer
+from shoal.embedding._table import Table, as_floats, as_ids, step_together
+
+MODULES: "weakref.WeakSet[Sparse]" = weakref.WeakSet()
+
+
+class Hooks:
+    """What a Trainer sets while it has charge of the tables."""
+
+    will_redo: Callable[[], bool] = staticmethod(lambda: False)
+    """Whether the work in hand is done again if the membership changes."""
+    watch: Callable[[Table, Any], None] | None = None
+
+
+class Ask(NamedTuple):
+    name: str
+    ids: Any
+    offsets: Any = None
+    weights: Any = None
+    mean: bool = False
+
+
+class Sparse(nn.Module):
+    """Its tables are opened on first use, because that joins the job."""
+
+    def __init__(self, tables: dict[str, dict[str, Any]], pretrained: Mapping[str, Any], freeze: bool) -> None:
+        super().__init__()
+        self.freeze = freeze
+        self._settings, self._pretrained = tables, dict(pretrained)
+        self._tables: dict[str, Table] = {}
+        self._gradients: list[tuple[Table, Any, torch.Tensor]] = []
+        if unknown := self._pretrained.keys() - tables.keys():
+            raise ValueError(f"there are pretrained rows for {min(unknown)!r}, which is not a table here")
+        MODULES.add(self)
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        self._tables = self._tables or {name: Table(name, **it) for name, it in self._settings.items()}
+        return self._tables
+
+    def step(self) -> None:
+        """Updates the rows from all the workers' summed gradients. A Trainer does this for you."""
+        self._push(1.0, may_overflow=False)
+        step_together(list(self.tables.values()), 1.0)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name!r}: {it['dim']}" for name, it in self._settings.items())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the module reads the same tables."""
+        return self.__dict__ | {"_tables": {}, "_gradients": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        MODULES.add(self)
+
+    def _load(self) -> None:
+        """A table is new again if the job goes back to its start."""
+        for name, rows in self._pretrained.items():
+            if (table := self.tables[name])._table.steps() is None:
+                table.load(*(rows if isinstance(rows, tuple) else (numpy.arange(len(rows)), rows)))
+
+    def _push(self, factor: float, may_overflow: bool) -> bool:
+        """False if a gradient is not finite."""
+        gradients, self._gradients = self._gradients, []
+        are_finite = [
+            table._tables.push(query, as_floats(gradient), factor, may_overflow)
+            for table, query, gradient in gradients
+            if factor
+        ]
+        return all(are_finite)
+
+    def _look_up(self, asks: list[Ask]) -> tuple[torch.Tensor, ...]:
+        tables = [self.tables[ask.name] for ask in asks]
+        queries = []
+        for table, (_, ids, offsets, weights, mean) in zip(tables, asks, strict=True):
+            if Hooks.watch is not None and table.cache_rows:
+                Hooks.watch(table, ids)
+            offsets = None if offsets is None else as_ids(offsets).copy()
+            weights = None if weights is None else as_floats(weights).copy()
+            queries.append(table._query(as_ids(ids).copy(), offsets, weights, mean))
+        anchor = torch.empty(0, requires_grad=not self.freeze)
+        return _Lookup.apply(anchor, self, tables, queries)  # type: ignore[no-untyped-call,no-any-return]
+
+    def _read(self, tables: list[Table], queries: list[Any]) -> list[torch.Tensor]:
+        shapes = [
+            (*(ids.shape if offsets is None else [len(offsets)]), table.dim)
+            for table, (_, ids, offsets, *_) in zip(tables, queries, strict=True)
+        ]
+        try:
+            if not Hooks.will_redo():
+                self._load()
+            found = tables[0]._tables.lookup(queries, self.training and not self.freeze) if tables else []
+        except _native.MembershipChanged:
+            if not Hooks.will_redo():
+                raise
+            return [torch.zeros(shape) for shape in shapes]
+        return [
+            torch.from_numpy(numpy.frombuffer(rows, numpy.float32).reshape(shape))  # type: ignore[call-overload]
+            for rows, shape in zip(found, shapes, strict=True)
+        ]
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, _: torch.Tensor, module: Sparse, tables: list[Table], queries: list[Any]) -> Any:
+        context.asked = module, tables, queries
+        context.set_materialize_grads(False)
+        return tuple(module._read(tables, queries))
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[None, ...]:
+        module, tables, queries = context.asked
+        module._gradients += [it for it in zip(tables, queries, gradients, strict=True) if it[2] is not None]
+        return None, None, None, None
+
+
+class Embedding(Sparse):
+    """Like `nn.Embedding`, for any 64-bit ids. `eval()` inserts nothing, and reads unseen ids as zeros.
+
+    `pretrained` is the rows of ids 0, 1, …, or a pair of ids and rows. Other options are `Table`'s.
+    """
+
+    def __init__(
+        self, name: str, dim: int, optimizer: Optimizer, *, pretrained: Any = None, freeze: bool = False, **options: Any
+    ) -> None:
+        settings = {"dim": dim, "optimizer": optimizer, **options}
+        super().__init__({name: settings}, {} if pretrained is None else {name: pretrained}, freeze)
+        self.name, self.embedding_dim = name, dim
+
+    @property
+    def table(self) -> Table:
+        return self.tables[self.name]
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._look_up([Ask(self.name, ids)])[0]
+
+
+class EmbeddingBags(Sparse):
+    """An `nn.EmbeddingBag` for each name in `dims`, all read in one round trip."""
+
+    def __init__(
+        self,
+        dims: Mapping[str, int],
+        optimizer: Optimizer,
+        mode: str = "sum",
+        *,
+        pretrained: Mapping[str, Any] | None = None,
+        freeze: bool = False,
+        **options: Any,
+    ) -> None:
+        if mode not in ("sum", "mean"):
+            raise ValueError(f"mode is 'sum' or 'mean', not {mode!r}")
+        settings = {name: {"dim": dim, "optimizer": optimizer, **options} for name, dim in dims.items()}
+        super().__init__(settings, pretrained or {}, freeze)
+        self.mode = mode
+
+    def forward(self, fields: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """A row for each bag of each field. A field is `ids` or `(ids, offsets[, weights])`.
+
+        With no offsets, ids of one dimension are a bag each, and those of two a bag for each row.
+        """
+        if unknown := fields.keys() - self._settings.keys():
+            raise ValueError(f"{min(unknown)!r} is not among the tables: {', '.join(self._settings)}")
+        asks = [self._ask(name, *(it if isinstance(it, tuple | list) else [it])) for name, it in fields.items()]
+        # Weights that are learned need each id's own row.
+        is_learned = [ask.weights is not None and ask.weights.requires_grad for ask in asks]
+        plain = [Ask(ask.name, ask.ids) if it else ask for ask, it in zip(asks, is_learned, strict=True)]
+        return {
+            ask.name: _pooled(rows, ask) if it else rows
+            for ask, it, rows in zip(asks, is_learned, self._look_up(plain), strict=True)
+        }
+
+    def _ask(self, name: str, ids: torch.Tensor, offsets: Any = None, weights: Any = None) -> Ask:
+        if ids.ndim not in ((1, 2) if offsets is None else (1,)):
+            raise ValueError(f"{name}: ids have one dimension, or two and no offsets")
+        if weights is not None and weights.shape != ids.shape:
+            raise ValueError(f"{name}: the weights have shape {tuple(weights.shape)}, not the ids' {tuple(ids.shape)}")
+        if offsets is None and (ids.ndim == 2 or weights is not None):
+            offsets = torch.arange(len(ids)) * (ids.shape[1] if ids.ndim == 2 else 1)
+        return Ask(name, ids, offsets, weights, self.mode == "mean")
+
+
+def _pooled(rows: torch.Tensor, ask: Ask) -> torch.Tensor:
+    offsets, count = torch.as_tensor(ask.offsets).long(), ask.ids.numel()
+    sums = nn.functional.embedding_bag(
+        torch.arange(count), rows.flatten(0, -2), offsets, mode="sum", per_sample_weights=ask.weights.flatten().float()
+    )
+    sizes = offsets.diff(append=torch.tensor([count])).clamp(min=1)
+    return sums / sizes[:, None] if ask.mean else sums
+
+
+class Hosted(Sparse):
+    """Moves `module`'s parameters to the servers, where `optimizer` updates all of each in every step.
+
+    Each becomes a table named `NAME.PARAMETER`. Frozen parameters and buffers stay in the module.
+    """
+
+    def __init__(self, name: str, module: nn.Module, optimizer: Optimizer) -> None:
+        moved = {it: f"{name}.{path}" for path, it in module.named_parameters() if it.requires_grad}
+        rows = {
+            table: it.detach().reshape(len(it) if it.ndim > 1 else 1, -1) for it, table in moved.items()
+        }
+        settings = {
+            table: {"dim": it.shape[1], "optimizer": optimizer, "vocabulary": len(it), "dense": True}
+            for table, it in rows.items()
+        }
+        super().__init__(settings, rows, freeze=False)
+        self.module = module
+        self._places = [
+            (owner, attribute, moved[it], it.shape, it.dtype)
+            for owner in module.modules()
+            for attribute, it in owner._parameters.items()
+            if it is not None and it in moved
+        ]
+        for owner, attribute, *_ in self._places:
+            delattr(owner, attribute)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        asks = [Ask(table, torch.arange(it["vocabulary"])) for table, it in self._settings.items()]
+        found = dict(zip(self._settings, self._look_up(asks), strict=True))
+        for owner, attribute, table, shape, dtype in self._places:
+            setattr(owner, attribute, found[table].view(shape).to(dtype))
+        return self.module(*inputs, **named)

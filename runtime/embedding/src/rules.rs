@@ -1,0 +1,171 @@
+//! What a step does to one row, and how a row reads. Stores and caches both follow these rules,
+//! which is why they agree to the bit.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use hashbrown::HashSet;
+use serde::{Deserialize, Serialize};
+use shoal_tensor::Update;
+
+use crate::{Settings, threads};
+
+/// What is known of an id, apart from its record.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Head {
+    pub id: u64,
+    /// The table's clock after the last step that touched it.
+    pub stamp: u32,
+    /// [`WAITING`] plus its sightings, or else above 0 for a row. Whoever keeps the row chooses which.
+    pub state: u32,
+}
+
+const WAITING: u32 = 1 << 31;
+
+impl Head {
+    pub fn absent(id: u64) -> Self {
+        Self { id, stamp: 0, state: WAITING }
+    }
+
+    pub fn is_absent(self) -> bool {
+        self.state == WAITING
+    }
+
+    #[inline]
+    pub fn is_row(self) -> bool {
+        self.state as i32 > 0
+    }
+
+    #[inline]
+    pub fn is_live_row(self, oldest: u32) -> bool {
+        self.is_row() && self.stamp >= oldest
+    }
+}
+
+/// What one tick does to one table.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Order {
+    pub settings: Arc<Settings>,
+    /// After it. Only a step advances it.
+    pub clock: u32,
+    /// The optimiser's step and rate. Without them, the values are rows to load.
+    pub step: Option<(u64, f64)>,
+}
+
+pub struct Rules<'a> {
+    pub settings: &'a Settings,
+    key: u64,
+    stamp: u32,
+    oldest: u32,
+    update: Option<Update>,
+}
+
+impl Order {
+    pub fn rules(&self) -> Rules<'_> {
+        let Self { settings, clock, step } = self;
+        Rules {
+            settings,
+            key: settings.key(),
+            stamp: *clock,
+            oldest: settings.oldest(clock.saturating_sub(step.is_some().into())),
+            update: step.map(|(step, rate)| settings.optimizer.at(step, rate)),
+        }
+    }
+}
+
+impl Rules<'_> {
+    /// The id's next head, and whether that is a new row's. Nothing if it stays as it is.
+    /// An id that `is_pushed` has values, and any other was only looked up.
+    #[inline]
+    pub fn judge(&self, old: Head, is_pushed: bool) -> Option<(Head, bool)> {
+        let is_live = old.is_live_row(self.oldest);
+        if is_live && (self.update.is_some() || !is_pushed) {
+            return is_pushed.then_some((Head { stamp: self.stamp, ..old }, false));
+        }
+        let is_counting = !old.is_row() && old.stamp >= self.oldest;
+        let sightings = if is_counting { old.state & !WAITING } else { 0 } + 1;
+        let is_admitted = sightings >= self.settings.admit_after || self.update.is_none();
+        let state = if is_admitted { 1 } else { WAITING | sightings };
+        Some((Head { id: old.id, stamp: self.stamp, state }, is_admitted))
+    }
+
+    #[inline]
+    pub fn write(
+        &self,
+        id: u64,
+        is_new: bool,
+        record: &mut [f32],
+        pushed: Option<&[f32]>,
+        scratch: &mut Vec<f32>,
+    ) {
+        let settings = self.settings;
+        let (stored, state) = record.split_at_mut(settings.value_words());
+        if settings.half {
+            scratch.resize(settings.dim, 0.0);
+            settings.widen(stored, scratch);
+        }
+        let values = if settings.half { &mut scratch[..] } else { &mut *stored };
+        if is_new {
+            settings.optimizer.start(state);
+            match pushed.filter(|_| self.update.is_none()) {
+                Some(loaded) => values.copy_from_slice(loaded),
+                None => settings.draw(self.key, id, values),
+            }
+        }
+        if let Some((update, gradient)) = self.update.as_ref().zip(pushed) {
+            update.apply(values, state, gradient);
+        }
+        if settings.half {
+            settings.narrow(scratch, stored);
+        }
+    }
+}
+
+/// Some ids, and the start of each one's record. An id that has no row has anything there.
+#[derive(Default)]
+pub struct Found<'a> {
+    pub heads: Vec<Head>,
+    pub records: Vec<Cow<'a, [f32]>>,
+}
+
+impl Found<'_> {
+    /// Has each record begin with the f32 values that a lookup gives. With `insert`, returns the ids
+    /// that are to get rows at the next step. The `unborn` are to get them already.
+    pub fn read(
+        &mut self,
+        settings: &Settings,
+        clock: u32,
+        insert: bool,
+        unborn: &HashSet<u64>,
+    ) -> Vec<u64> {
+        const CHUNK: usize = 1024;
+        let (key, oldest) = (settings.key(), settings.oldest(clock));
+        let odd =
+            self.heads.iter().filter(|head| settings.half || !head.is_live_row(oldest)).count();
+        if odd == 0 {
+            return Vec::new();
+        }
+        let chunks = self.heads.chunks(CHUNK).zip(self.records.chunks_mut(CHUNK));
+        let births = threads::map(odd * settings.dim, chunks, |(heads, records)| {
+            let mut births = Vec::new();
+            for (head, record) in heads.iter().zip(records) {
+                let is_live = head.is_live_row(oldest);
+                if is_live && !settings.half {
+                    continue;
+                }
+                let mut values = vec![0.0; settings.dim];
+                if is_live {
+                    settings.widen(record, &mut values);
+                } else if settings.admit_after == 1 && (insert || unborn.contains(&head.id)) {
+                    settings.draw(key, head.id, &mut values);
+                    births.push(head.id);
+                }
+                *record = values.into();
+            }
+            births
+        });
+        births.concat()
+    }
+}

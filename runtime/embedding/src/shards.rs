@@ -1,0 +1,101 @@
+//! Every table is cut into the same shards, by a hash of the id. Checkpoints rely on it.
+
+use std::ops::{BitAnd, BitOr, Range, Sub};
+
+use serde::{Deserialize, Serialize};
+use shoal_core::mix;
+
+pub const SHARDS: usize = 256;
+
+#[inline]
+pub fn shard_of(id: u64) -> usize {
+    (mix(id) >> 56) as usize
+}
+
+/// Where the ids of those `shards` are among `ids`, which are in order of shard.
+pub fn span(ids: &[u64], shards: Range<usize>) -> Range<usize> {
+    let start = |shard| ids.partition_point(|&id| shard_of(id) < shard);
+    start(shards.start)..start(shards.end)
+}
+
+/// Each shard that has any of `ids`, which are in order of shard, and where.
+pub fn runs(ids: &[u64]) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let mut start = 0;
+    std::iter::from_fn(move || {
+        let shard = shard_of(*ids.get(start)?);
+        let end = start + 1 + ids[start + 1..].partition_point(|&id| shard_of(id) == shard);
+        Some((shard, std::mem::replace(&mut start, end)..end))
+    })
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Shards([u64; SHARDS / 64]);
+
+impl Shards {
+    pub const ALL: Self = Self([u64::MAX; SHARDS / 64]);
+    pub const NONE: Self = Self([0; SHARDS / 64]);
+
+    pub fn has(self, shard: usize) -> bool {
+        self.0[shard / 64] >> (shard % 64) & 1 == 1
+    }
+
+    pub fn add(&mut self, shard: usize) {
+        self.0[shard / 64] |= 1 << (shard % 64);
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        (0..SHARDS).filter(move |&shard| self.has(shard))
+    }
+
+    pub fn len(self) -> u64 {
+        self.0.iter().map(|word| u64::from(word.count_ones())).sum()
+    }
+
+    pub fn is_empty(self) -> bool {
+        self == Self::NONE
+    }
+
+    /// Where these shards' ids are among `ids`, which are in order of shard.
+    pub fn spans(self, ids: &[u64]) -> Vec<Range<usize>> {
+        let mut spans: Vec<Range<usize>> = Vec::new();
+        for (_, run) in runs(ids).filter(|&(shard, _)| self.has(shard)) {
+            match spans.last_mut().filter(|last| last.end == run.start) {
+                Some(last) => last.end = run.end,
+                None => spans.push(run),
+            }
+        }
+        spans
+    }
+}
+
+impl FromIterator<usize> for Shards {
+    fn from_iter<I: IntoIterator<Item = usize>>(shards: I) -> Self {
+        let mut all = Self::NONE;
+        shards.into_iter().for_each(|shard| all.add(shard));
+        all
+    }
+}
+
+impl BitAnd for Shards {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] & other.0[at]))
+    }
+}
+
+impl BitOr for Shards {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] | other.0[at]))
+    }
+}
+
+impl Sub for Shards {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] & !other.0[at]))
+    }
+}

@@ -1,0 +1,227 @@
+//! The shards that one process keeps, and how they follow the workers' ticks.
+//!
+//! A tick is *staged* by every rank before the ranks vote on it, and applied when a request first
+//! names it. So the store never has to be told of a failure: a tick that nobody names is replaced.
+
+mod blocks;
+mod disk;
+mod keeper;
+mod room;
+mod rows;
+mod shard;
+mod shelves;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use shoal_core::Epoch;
+
+pub use self::blocks::Blocks;
+pub use self::keeper::{Floors, Keeper, Pin};
+pub use self::shard::Parcel;
+use self::shard::{Keeping, Shard};
+pub use self::shelves::{Shelves, Usage};
+use crate::change::Change;
+use crate::ledger::{Mark, Position};
+use crate::rules::Order;
+use crate::shards::Shards;
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("the job has gone on without this worker")]
+    Stale,
+    #[error("it does not have those shards at that step")]
+    Lacking,
+    #[error("a message made no sense")]
+    Malformed,
+    /// These two complete "cannot …".
+    #[error("cannot {0}")]
+    Full(String),
+    /// The store can no longer be trusted.
+    #[error("cannot {0}")]
+    Broken(String),
+    #[error("{0}")]
+    Storage(String),
+    #[error("{0}")]
+    Damaged(String),
+}
+
+impl From<shoal_storage::Error> for Refusal {
+    fn from(error: shoal_storage::Error) -> Self {
+        match error {
+            shoal_storage::Error::Damaged(why) => Self::Damaged(why),
+            error => Self::Storage(error.to_string()),
+        }
+    }
+}
+
+/// One rank's part in a tick.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Share {
+    pub mark: Mark,
+    pub rank: usize,
+    pub ranks: usize,
+    /// The store's shards from this tick on.
+    pub keep: Shards,
+    pub orders: Vec<Order>,
+}
+
+struct Staged {
+    share: Share,
+    /// By rank, a change for each order.
+    changes: BTreeMap<usize, Vec<Change>>,
+}
+
+pub struct Store {
+    pub shelves: Shelves,
+    /// Those that are whole at the last tick.
+    pub held: Shards,
+    /// Those that are being copied here, and which request that is for.
+    pub incoming: (Shards, u64),
+    epoch: Epoch,
+    base: Mark,
+    mark: Mark,
+    staged: Option<Staged>,
+    /// The checkpoint that is being written.
+    pin: Option<u64>,
+}
+
+impl Store {
+    fn new(shelves: Shelves) -> Self {
+        let (none, origin) = (Shards::NONE, Mark::ORIGIN);
+        Self {
+            shelves,
+            held: none,
+            incoming: (none, 0),
+            epoch: Epoch::NONE,
+            base: origin,
+            mark: origin,
+            staged: None,
+            pin: None,
+        }
+    }
+
+    /// The shards that it would have if the job went on from `mark`.
+    pub fn reach(&self, mark: Mark) -> Shards {
+        match self.whole(mark) {
+            Some(staged) => self.held & staged.share.keep,
+            None if mark != Mark::ORIGIN && (mark == self.mark || mark == self.base) => self.held,
+            None => Shards::NONE,
+        }
+    }
+
+    fn whole(&self, mark: Mark) -> Option<&Staged> {
+        self.staged
+            .as_ref()
+            .filter(|it| it.share.mark == mark && it.changes.len() == it.share.ranks)
+    }
+
+    fn is_behind(&self, at: &Position) -> bool {
+        (at.epoch, at.mark, at.base) > (self.epoch, self.mark, self.base)
+    }
+
+    fn advance(&mut self, at: &Position) -> Result<(), Refusal> {
+        if at.epoch > self.epoch {
+            self.open(at.opening)?;
+            self.epoch = at.epoch;
+        }
+        if at.epoch < self.epoch || at.mark < self.mark {
+            return Ok(());
+        }
+        self.commit(at.base);
+        if self.whole(at.mark).is_some() {
+            self.apply(at.needs_undo())?;
+        } else if at.mark > self.mark {
+            // It has missed a tick, so its rows are of no use.
+            self.forget(self.held)?;
+            (self.mark, self.base) = (at.mark, at.base);
+        }
+        self.commit(at.base);
+        Ok(())
+    }
+
+    /// A new epoch has started from `mark`.
+    fn open(&mut self, mark: Mark) -> Result<(), Refusal> {
+        self.expect(Shards::NONE)?;
+        if self.reach(mark).is_empty() {
+            self.clear()?;
+        } else if self.whole(mark).is_some() {
+            self.apply(false)?;
+        } else if mark != self.mark {
+            self.shelves.each_shard(Shards::ALL, Shard::roll_back)?;
+        }
+        (self.mark, self.staged) = (mark, None);
+        self.commit(mark);
+        Ok(())
+    }
+
+    /// Drops the way back, if the last tick is `base`.
+    fn commit(&mut self, base: Mark) {
+        if base == self.mark && std::mem::replace(&mut self.base, base) != base {
+            self.shelves
+                .tables
+                .values_mut()
+                .flat_map(|shelf| &mut shelf.shards)
+                .for_each(Shard::commit);
+        }
+    }
+
+    fn apply(&mut self, undo: bool) -> Result<(), Refusal> {
+        let Some(Staged { share, changes }) = self.staged.take() else { return Ok(()) };
+        // If this fails halfway, nothing is held.
+        let held = std::mem::take(&mut self.held);
+        for (at, order) in share.orders.iter().enumerate() {
+            let changes: Vec<_> = changes.values().map(|changes| &changes[at]).collect();
+            self.shelves.apply(order, &changes, Keeping { undo, pinned: self.pin.is_some() })?;
+        }
+        self.shelves.each_shard(held - share.keep, Shard::clear)?;
+        (self.held, self.mark) = (held & share.keep, share.mark);
+        Ok(())
+    }
+
+    fn stage(&mut self, share: Share, changes: Vec<Change>) -> Result<(), Refusal> {
+        if share.mark <= self.mark
+            || self.staged.as_ref().is_some_and(|it| it.share.mark > share.mark)
+        {
+            return Err(Refusal::Stale);
+        }
+        if !(share.keep - self.held).is_empty() {
+            return Err(Refusal::Lacking);
+        }
+        let rank = share.rank;
+        self.staged.take_if(|staged| staged.share.mark != share.mark);
+        let same = |(a, b): (&Order, &Order)| a.settings == b.settings;
+        let is_alike = |it: &Staged| {
+            it.share.orders.len() == share.orders.len()
+                && it.share.orders.iter().zip(&share.orders).all(same)
+        };
+        if rank >= share.ranks
+            || changes.len() != share.orders.len()
+            || !self.staged.as_ref().is_none_or(is_alike)
+        {
+            return Err(Refusal::Malformed);
+        }
+        let staged = self.staged.get_or_insert(Staged { share, changes: BTreeMap::new() });
+        staged.changes.insert(rank, changes);
+        self.shelves.check_room(
+            staged.changes.values().flat_map(|changes| staged.share.orders.iter().zip(changes)),
+        )
+    }
+
+    pub fn forget(&mut self, shards: Shards) -> Result<(), Refusal> {
+        self.held = self.held - shards;
+        self.shelves.each_shard(shards, Shard::clear)
+    }
+
+    /// Gives up the copies that were on their way, for those of `shards`. Returns the new request's number.
+    pub fn expect(&mut self, shards: Shards) -> Result<u64, Refusal> {
+        self.forget(self.incoming.0 | shards)?;
+        self.incoming = (shards, self.incoming.1 + 1);
+        Ok(self.incoming.1)
+    }
+
+    fn clear(&mut self) -> Result<(), Refusal> {
+        (self.held, self.pin) = (Shards::NONE, None);
+        self.shelves.clear()
+    }
+}

@@ -1,0 +1,310 @@
+//! What a worker does by itself: lookups, prefetches and pushes.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use shoal_collective::Error;
+use shoal_core::Figure;
+
+use super::{Open, State};
+use crate::batch::Batch;
+use crate::cache::{Cache, HOST_FACTOR, Job, Place, Prefetcher, Tiers};
+use crate::change::Change;
+use crate::remote::{Fetched, Manner, Want};
+use crate::rules::Found;
+use crate::shards::Shards;
+use crate::wire::{Answer, Task};
+use crate::{Buffer, Query, Table};
+
+const RECENT: usize = 4;
+/// Pushes that may wait to be summed.
+const PUSHES: usize = 8;
+
+/// One table's part in a lookup.
+struct Plan {
+    batch: Arc<Batch>,
+    cached: Option<Cached>,
+}
+
+struct Cached {
+    /// It was prefetched, so its rows are pinned already.
+    is_pinned: bool,
+    places: Vec<Place>,
+    missing: Vec<u64>,
+}
+
+impl Open {
+    fn batch(&mut self, ids: &[u64]) -> Arc<Batch> {
+        let known = self.recent.iter().rev().find(|batch| batch.is_of(ids)).cloned();
+        known.unwrap_or_else(|| self.remember(Arc::new(Batch::new(ids))))
+    }
+
+    fn remember(&mut self, batch: Arc<Batch>) -> Arc<Batch> {
+        self.recent.drain(..self.recent.len().saturating_sub(RECENT - 1));
+        self.recent.push_back(batch.clone());
+        batch
+    }
+
+    fn finish(
+        &mut self,
+        query: &Query<'_>,
+        batch: &Batch,
+        mut found: Found<'_>,
+        clock: u32,
+        insert: bool,
+    ) -> Buffer {
+        let births = found.read(&self.settings, clock, insert, &self.unborn);
+        self.unborn.extend(births);
+        batch.spread(&found.records, self.settings.dim, query.bags)
+    }
+}
+
+impl State {
+    pub(super) fn lookup(
+        &mut self,
+        queries: &[Query<'_>],
+        insert: bool,
+    ) -> Result<Vec<Buffer>, Error> {
+        let started = Instant::now();
+        self.check(queries.iter().map(|query| query.table))?;
+        queries.iter().try_for_each(Query::check)?;
+        let rows = match self.keeper.is_some() {
+            true => queries.iter().map(|query| self.look_here(query, insert)).collect(),
+            false => self.look_on_servers(queries, insert),
+        };
+        if let Some(first) = queries.first() {
+            let figures = &mut self.open(first.table).figures;
+            figures[Figure::Lookups] += 1;
+            figures[Figure::LookupMicros] += started.elapsed().as_micros() as u64;
+        }
+        rows
+    }
+
+    fn look_here(&mut self, query: &Query<'_>, insert: bool) -> Result<Buffer, Error> {
+        let (keeper, key) = (self.keeper.clone().expect("there are no servers"), query.table.key);
+        let (batch, clock) = (self.open(query.table).batch(query.ids), self.ledger.clock(key));
+        let store = keeper
+            .read_at(&self.at, Shards::ALL, true)
+            .map_err(|refusal| self.own_refusal(refusal))?;
+        let found = store
+            .shelves
+            .find(key, batch.distinct())
+            .map_err(|refusal| self.own_refusal(refusal))?;
+        Ok(self.open(query.table).finish(query, &batch, found, clock, insert))
+    }
+
+    fn look_on_servers(
+        &mut self,
+        queries: &[Query<'_>],
+        insert: bool,
+    ) -> Result<Vec<Buffer>, Error> {
+        let mut plans =
+            queries.iter().map(|query| self.plan(query)).collect::<Result<Vec<_>, _>>()?;
+        // The prefetcher must not move rows between finding them and reading them.
+        let caches: Vec<_> = queries
+            .iter()
+            .map(|query| self.open(query.table).cache.as_ref().map(|it| it.tiers.clone()))
+            .collect();
+        let mut caches: Vec<_> =
+            caches.iter().map(|tiers| tiers.as_ref().map(|tiers| tiers.lock())).collect();
+        for ((Plan { batch, cached }, tiers), query) in plans.iter_mut().zip(&caches).zip(queries) {
+            let figures = &mut self.open(query.table).figures;
+            let Some((cached, tiers)) = cached.as_mut().zip(tiers.as_ref()) else {
+                figures[Figure::Misses] += batch.distinct().len() as u64;
+                continue;
+            };
+            for (at, &id) in batch.distinct().iter().enumerate() {
+                cached.places.get(at + 16).inspect(|&&place| tiers.prefetch(place));
+                let place = tiers.find(id, cached.places[at]);
+                cached.missing.extend(place.is_none().then_some(id));
+                figures[place.map_or(Figure::Misses, |it| {
+                    [Figure::DeviceHits, Figure::HostHits][usize::from(it.is_on_host())]
+                })] += 1;
+                cached.places[at] = place.unwrap_or(Place::NOWHERE);
+            }
+        }
+        let wants =
+            plans.iter().zip(queries).map(|(plan, Query { table, .. })| match &plan.cached {
+                Some(cached) => {
+                    Want { key: table.key, words: table.settings.width(), ids: &cached.missing }
+                }
+                None => Want {
+                    key: table.key,
+                    words: table.settings.value_words(),
+                    ids: plan.batch.distinct(),
+                },
+            });
+        let started = Instant::now();
+        let fetched = self.links.read(&self.at, &wants.collect::<Vec<_>>())?;
+        queries.first().inspect(|first| {
+            self.open(first.table).figures[Figure::WaitMicros] +=
+                started.elapsed().as_micros() as u64
+        });
+
+        let mut rows = Vec::new();
+        for (((query, plan), fetched), tiers) in
+            queries.iter().zip(&plans).zip(&fetched).zip(&mut caches)
+        {
+            let (clock, cached) =
+                (self.ledger.clock(query.table.key), plan.cached.as_ref().zip(tiers.as_mut()));
+            let found = cached
+                .as_ref()
+                .map_or_else(|| fetched.found(), |(cached, tiers)| cached.found(tiers, fetched));
+            rows.push(self.open(query.table).finish(query, &plan.batch, found, clock, insert));
+            if let Some((cached, tiers)) = cached {
+                cached.keep(tiers, plan.batch.distinct(), fetched);
+            }
+        }
+        Ok(rows)
+    }
+
+    fn plan(&mut self, query: &Query<'_>) -> Result<Plan, Error> {
+        let Some(cache) = self.cache(query.table)? else {
+            return Ok(Plan { batch: self.open(query.table).batch(query.ids), cached: None });
+        };
+        let ((turn, upcoming), tiers, started) =
+            (cache.begin(query.ids), cache.tiers.clone(), Instant::now());
+        if let Some((upcoming, prefetcher)) = upcoming.as_ref().zip(self.prefetcher.as_ref()) {
+            prefetcher.wait(|| upcoming.filled.get().is_some())?;
+        }
+        turn.inspect(|&turn| tiers.lock().turn = turn);
+        let open = self.open(query.table);
+        open.figures[Figure::WaitMicros] += started.elapsed().as_micros() as u64;
+        let filled = upcoming.as_ref().and_then(|upcoming| upcoming.filled.get());
+        let batch = match filled {
+            Some((batch, _)) => open.remember(batch.clone()),
+            None => open.batch(query.ids),
+        };
+        let places = filled.map_or_else(
+            || vec![Place::NOWHERE; batch.distinct().len()],
+            |(_, places)| places.clone(),
+        );
+        Ok(Plan {
+            batch,
+            cached: Some(Cached { is_pinned: filled.is_some(), places, missing: Vec::new() }),
+        })
+    }
+
+    /// Nothing if the table has no use for one.
+    fn cache(&mut self, table: &Table) -> Result<Option<&mut Cache>, Error> {
+        let rows = self.open(table).cache_rows;
+        if rows == 0 || self.keeper.is_some() {
+            return Ok(None);
+        }
+        if self.open(table).cache.is_none() {
+            let cache = Cache::new(table.settings.clone(), rows);
+            if self.is_restored {
+                self.in_background(Job::Warm(
+                    cache.settings.clone(),
+                    cache.tiers.clone(),
+                    rows.saturating_mul(HOST_FACTOR),
+                ))?;
+            }
+            self.open(table).cache = Some(cache);
+        }
+        Ok(self.open(table).cache.as_mut())
+    }
+
+    fn in_background(&mut self, job: Job) -> Result<(), Error> {
+        let prefetcher = self
+            .prefetcher
+            .take()
+            .map_or_else(|| Prefetcher::start(self.links.twin(Manner::Open)), Ok)?;
+        self.prefetcher.insert(prefetcher).add(self.at, self.links.placement.clone(), job);
+        Ok(())
+    }
+
+    pub(super) fn prefetch(&mut self, queries: &[Query<'_>]) -> Result<(), Error> {
+        let mut batches = Vec::new();
+        for query in queries {
+            query.check()?;
+            if let Some(cache) = self.cache(query.table)? {
+                batches.push((
+                    cache.settings.clone(),
+                    cache.tiers.clone(),
+                    cache.announce(query.ids),
+                ));
+            }
+        }
+        if batches.is_empty() { Ok(()) } else { self.in_background(Job::Fill(batches)) }
+    }
+
+    /// False if a sum is not finite.
+    pub(super) fn push(
+        &mut self,
+        query: Query<'_>,
+        gradients: &[f32],
+        factor: f32,
+    ) -> Result<bool, Error> {
+        query.check()?;
+        let (dim, open) = (query.table.settings.dim, self.open(query.table));
+        check_len(&query, gradients, "gradients")?;
+        let batch = open.batch(query.ids);
+        let Some(values) = batch.sum(gradients, dim, query.bags, factor) else { return Ok(false) };
+        if open.pushes.len() >= PUSHES {
+            let Some(so_far) = Change::merge(&open.pushes, dim, false, 1.0) else {
+                return Ok(false);
+            };
+            open.pushes = vec![so_far];
+        }
+        open.pushes.push(Change { ids: batch.distinct.clone(), values, ..Change::default() });
+        Ok(true)
+    }
+
+    pub fn count(&mut self, table: &Table) -> Result<u64, Error> {
+        let (key, oldest) = (table.key, table.settings.oldest(self.ledger.clock(table.key)));
+        let stored = match &self.keeper {
+            Some(keeper) => {
+                let store = keeper.read_at(&self.at, Shards::ALL, true);
+                store
+                    .and_then(|it| it.shelves.count(key, Shards::ALL, oldest))
+                    .map_err(|it| self.own_refusal(it))?
+            }
+            None => {
+                let answers = self.links.gather(&self.at, Shards::ALL, |shards| Task::Count {
+                    shards,
+                    key,
+                    oldest,
+                })?;
+                answers
+                    .iter()
+                    .map(|answer| if let (Answer::Count(count), _) = answer { *count } else { 0 })
+                    .sum()
+            }
+        };
+        Ok(stored + self.open(table).unborn.len() as u64)
+    }
+}
+
+pub(super) fn check_len(query: &Query<'_>, values: &[f32], what: &str) -> Result<(), Error> {
+    let (rows, dim, len) = (query.rows(), query.table.settings.dim, values.len());
+    (len == rows * dim).then_some(()).ok_or_else(|| {
+        query.table.invalid(format_args!("the {what} have {len} numbers, not {rows} rows of {dim}"))
+    })
+}
+
+impl Cached {
+    fn found<'a>(&self, tiers: &'a Tiers, fetched: &'a Fetched) -> Found<'a> {
+        let mut fetched = fetched.rows();
+        let row = |&place: &Place| {
+            if place == Place::NOWHERE { fetched.next() } else { Some(tiers.get(place)) }
+        };
+        let (heads, records) =
+            self.places.iter().filter_map(row).map(|(head, record)| (head, record.into())).unzip();
+        Found { heads, records }
+    }
+
+    fn keep(&self, tiers: &mut Tiers, ids: &[u64], fetched: &Fetched) {
+        let turn = tiers.turn;
+        for (&id, &hint) in ids
+            .iter()
+            .zip(&self.places)
+            .filter(|(_, place)| !self.is_pinned && **place != Place::NOWHERE)
+        {
+            tiers.find(id, hint).map(|place| tiers.pin(place, turn));
+        }
+        for (head, record) in fetched.rows() {
+            tiers.insert(head, record, Some(turn));
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Sharing work among the process's cores. No result depends on how it is shared.
+
+use std::sync::LazyLock;
+
+use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+/// Fewer numbers than this are not worth waking a thread for.
+const LEAST_WORK: usize = 1 << 15;
+/// Past this, memory is the limit.
+const MOST_THREADS: usize = 16;
+
+/// The agent sets `OMP_NUM_THREADS` to the process's share of its pod.
+static POOL: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = shoal_core::env::read("OMP_NUM_THREADS").unwrap_or(cores).min(MOST_THREADS);
+    let builder =
+        ThreadPoolBuilder::new().num_threads(threads).thread_name(|_| "shoal-tables".into());
+    (threads > 1).then(|| builder.build().ok()).flatten()
+});
+
+/// `work` is about how many numbers all the items touch.
+pub fn map<T: Send, R: Send>(
+    work: usize,
+    items: impl Iterator<Item = T>,
+    each: impl Fn(T) -> R + Sync + Send,
+) -> Vec<R> {
+    match (work >= LEAST_WORK).then(|| POOL.as_ref()).flatten() {
+        Some(pool) => {
+            let items: Vec<_> = items.collect();
+            pool.install(|| items.into_par_iter().map(each).collect())
+        }
+        None => items.map(each).collect(),
+    }
+}
