@@ -7,6 +7,7 @@ import collectives
 import pods
 import python_calls
 import recovery
+import tables
 import training
 
 SUITES = {
@@ -15,6 +16,7 @@ SUITES = {
     "calls": calls,
     "recovery": recovery,
     "training": training,
+    "tables": tables,
     "pods": pods,
 }
 

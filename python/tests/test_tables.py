@@ -106,14 +106,12 @@ def test_known_answers(optimizer, dense, expected):
 def test_a_new_row_depends_only_on_the_name_the_seed_and_all_64_bits():
     ids = [0, 1, 2**63, 2**64 - 1, 2**32, 2**53 + 1, 2**53]
     rows = e.Table("pinned", 4, e.SGD(), e.Normal(), seed=7).lookup(ids)
-    assert len(np.unique(rows)) == rows.size and rows[1].tolist() == PINNED
+    assert len(np.unique(rows)) == rows.size
+    assert (rows[1] == np.float32([2.8865724, -0.46585116, -0.3857331, 0.6178054])).all()
     again = e.Table("pinned", 4, e.SGD(), e.Normal(), seed=7).lookup(torch.tensor([[-1], [1]]))
     assert again.tolist() == [[rows[3].tolist()], [rows[1].tolist()]]
     normal, uniform = (table(init=it).lookup(np.arange(9999)) for it in [e.Normal(3, 2), e.Uniform(-1, 5)])
     assert [normal.mean(), normal.std(), uniform.min(), uniform.max(), uniform.mean()] == pytest.approx([3, 2, -1, 5, 2], abs=0.03)
-
-
-PINNED = []
 
 
 def test_only_lookups_that_insert_make_rows():

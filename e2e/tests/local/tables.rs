@@ -23,12 +23,15 @@ fn on(servers: u32) -> Value {
 #[track_caller]
 fn is_right(mut run: Run, faults: usize) -> (Value, String) {
     let status = if faults == usize::MAX { run.finish() } else { run.succeeds() };
-    let (log, files) = (run.log(), fs::read_dir(run.path().join(".shoal/probe/latest")).unwrap());
+    let log = run.log();
     assert!(log.contains("is right") && !log.contains("panicked") && !log.contains("error"));
-    let struck =
-        files.flatten().filter(|file| file.file_name().to_string_lossy().starts_with("fault-"));
-    assert!(faults == usize::MAX || struck.count() >= faults, "{log}");
+    assert!(faults == usize::MAX || struck(&run) >= faults, "{log}");
     (status, log)
+}
+
+fn struck(run: &Run) -> usize {
+    let files = fs::read_dir(run.path().join(".shoal/probe/latest")).unwrap().flatten();
+    files.filter(|file| file.file_name().to_string_lossy().starts_with("fault-")).count()
 }
 
 fn finishes(run: Run) -> (Value, String) {
@@ -117,9 +120,9 @@ fn servers_go_from_1_to_3_to_2_through_deaths_in_the_middle_of_moves() {
     let faults = "server=1,during=taking,call=40;server=2,during=giving,call=3";
     let run = start(on(1), faults, "-- --cache=50 --load=30000");
     await_settled(&run, 1, 1);
-    for (servers, restarts) in [(3, 1), (2, 2)] {
+    for (servers, deaths) in [(3, 1), (2, 2)] {
         run.shoal(&format!("scale probe --local --servers {servers}")).unwrap();
-        run.await_status("the death", |status| status["restarts"].as_u64() >= Some(restarts));
+        shoal_e2e::until("the death", || struck(&run) >= deaths);
         await_settled(&run, servers, 2);
     }
     shoal_e2e::until("the third server to go", || {
