@@ -3,8 +3,17 @@
 A delay takes Debian's vde-switch and vde-wirefilter, since not every kernel has netem.
 """
 
+import fcntl
+import os
+import select
+import struct
 import subprocess
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from multiprocessing import Process
 from pathlib import Path
 
 from common import until
@@ -47,3 +56,35 @@ def make(kind: str, count: int, scratch: Path) -> list[str]:
             shell(f"{enter} tc qdisc add dev eth0 {LIMIT}")
         hosts.append(enter)
     return hosts
+
+
+@contextmanager
+def delayed_loopback(seconds: float) -> Iterator[None]:
+    """Sends this namespace's loopback traffic out of a device that hands it back late."""
+    set_interface, tunnel_of_bare_packets = 0x400454CA, 0x1001
+    device = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(device, set_interface, struct.pack("16sH22x", b"slow", tunnel_of_bare_packets))
+    shell("""
+        ip link set slow up mtu 65535 txqueuelen 10000
+        cd /proc/sys/net/ipv4/conf/slow; echo 1 > route_localnet; echo 1 > accept_local
+        ip route add default dev slow src 127.0.0.1 table 100
+        ip rule add pref 2 lookup local; ip rule del pref 0; ip rule add pref 1 iif lo lookup 100
+    """)
+    mirror = Process(target=reflect, args=(device, seconds))
+    mirror.start()
+    try:
+        yield
+    finally:
+        mirror.kill()
+        shell("ip rule del pref 1; ip link del slow")
+        os.close(device)
+
+
+def reflect(device: int, seconds: float) -> None:
+    held: deque[tuple[float, bytes]] = deque()
+    while True:
+        wait = max(0, held[0][0] - time.monotonic()) if held else None
+        if select.select([device], [], [], wait)[0]:
+            held.append((time.monotonic() + seconds, os.read(device, 1 << 16)))
+        while held and held[0][0] <= time.monotonic():
+            os.write(device, held.popleft()[1])

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -80,7 +81,7 @@ def cache(scratch: Path) -> None:
 def main(args: argparse.Namespace) -> None:
     prepare("torch", "fbgemm", with_shoal=not args.installed)
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
+        scratch, os.environ["BENCH_SCRATCH"] = Path(folder), folder
         if "speed" in args.only:
             speed(scratch, args.rounds)
         if "cache" in args.only:

@@ -16,14 +16,20 @@ from typing import Any
 import numpy as np
 
 ROWS, FIELDS, IDS, BATCHES = 10_000_000, 26, 4096 * 26, 100
+# Steps after which a contestant has its buffers, so that what it grows by is rows.
+WARM = 5
 RATE, EPS, FIRST = 0.01, 1e-8, 0.1
 Contestant = tuple[Callable[[int], object], Callable[[Any], Any], Callable[[], int]]
 """A step on the batch of that number, the rows of some ranks, and the table's resident bytes."""
 
 
 def draw_ranks() -> Any:
-    odds = np.cumsum(np.arange(1, ROWS + 1) ** -1.05)
-    return np.searchsorted(odds, np.random.default_rng(1).random((BATCHES, IDS)) * odds[-1])
+    """The first contestant leaves them for the others."""
+    kept = Path(os.environ["BENCH_SCRATCH"], "ranks.npy")
+    if not kept.exists():
+        odds = np.cumsum(np.arange(1, ROWS + 1) ** -1.05)
+        np.save(kept, np.searchsorted(odds, np.random.default_rng(1).random((BATCHES, IDS)) * odds[-1]))
+    return np.load(kept)
 
 
 def scattered(ranks: Any) -> Any:
@@ -169,16 +175,19 @@ def gradients(dim: int) -> Any:
 def throughput(name: str, dim: int) -> None:
     ranks, gradient = draw_ranks(), gradients(dim)
     step, read, memory = {"shoal": with_shoal, "fbgemm": with_fbgemm, "rpc": with_rpc}[name](ranks, gradient)
-    before, marks = memory(), [time.perf_counter()]
+    times, sizes = [], []
     for batch in [*range(BATCHES)] * 2:
+        if len(times) in (WARM, BATCHES + WARM):
+            sizes.append(memory())
+        start = time.perf_counter()
         step(batch)
-        marks.append(time.perf_counter())
-    first, second = np.diff(marks).reshape(2, -1)
-    grown = memory() - before
+        times.append(time.perf_counter() - start)
+    first, second = np.reshape(times, (2, -1))
+    added = np.count_nonzero(np.bincount(ranks.ravel())) - len(np.unique(ranks[:WARM]))
     emit(
         speed=IDS / second.reshape(4, -1).mean(1).min() / 1e6,
-        inserting=IDS / first[5:].mean() / 1e6,
-        row_bytes=grown / len(np.unique(ranks)),
+        inserting=IDS / first[WARM:].mean() / 1e6,
+        row_bytes=(sizes[1] - sizes[0]) / added,
         correct=is_right(np.asarray(read(ranks[0, :16].copy())), ranks, gradient, 2),
     )
 

@@ -1,8 +1,5 @@
 //! One call's ids: finding the distinct ones, spreading their rows, and summing their gradients.
 
-use std::borrow::Cow;
-use std::sync::OnceLock;
-
 use multiversion::multiversion;
 use shoal_core::mix;
 use shoal_storage::Bytes;
@@ -23,13 +20,6 @@ pub struct Batch {
     pub distinct: Bytes,
     /// For each id, its place among the distinct.
     places: Bytes,
-    groups: OnceLock<Groups>,
-}
-
-/// For each distinct id, the positions that have it, in order.
-struct Groups {
-    ends: Vec<u32>,
-    positions: Bytes,
 }
 
 /// Pools the rows of neighbouring ids.
@@ -88,12 +78,7 @@ impl Batch {
             *start += 1;
         }
         places.view_mut::<u32>().iter_mut().for_each(|place| *place = moved[*place as usize]);
-        Self {
-            ids: Buffer::copy_of(ids),
-            distinct: distinct.freeze(),
-            places: places.freeze(),
-            groups: OnceLock::new(),
-        }
+        Self { ids: Buffer::copy_of(ids), distinct: distinct.freeze(), places: places.freeze() }
     }
 
     pub fn is_of(&self, ids: &[u64]) -> bool {
@@ -105,7 +90,7 @@ impl Batch {
     }
 
     /// A row for each id or, with `bags`, for each bag. `rows` has the distinct ids'.
-    pub fn spread(&self, rows: &[Cow<'_, [f32]>], dim: usize, bags: Option<Bags<'_>>) -> Buffer {
+    pub fn spread(&self, rows: &[f32], dim: usize, bags: Option<Bags<'_>>) -> Buffer {
         let places = view::<u32>(&self.places);
         let mut out = Buffer::of::<f32>(bags.map_or(places.len(), |bags| bags.offsets.len()) * dim);
         let chunks = out.view_mut::<f32>().chunks_mut(CHUNK * dim).zip((0..).step_by(CHUNK));
@@ -140,31 +125,14 @@ impl Batch {
         first_only: bool,
         term: impl Fn(usize) -> (&'a [f32], f32) + Sync,
     ) -> Option<Bytes> {
-        let Groups { ends, positions } = self.groups.get_or_init(|| self.group());
-        let mut sums = Buffer::of::<f32>(ends.len() * dim);
-        let chunks = sums.view_mut::<f32>().chunks_mut(CHUNK * dim).zip((0..).step_by(CHUNK));
-        let positions = view::<u32>(positions);
-        let are_finite =
-            threads::map(positions.len() * dim, chunks, |(sums, first): (_, usize)| {
-                let start = first.checked_sub(1).map_or(0, |last| ends[last] as usize);
-                sum(sums, dim, start, &ends[first..], positions, first_only, &term)
-            });
+        let (places, count) = (view::<u32>(&self.places), self.distinct().len());
+        let (mut sums, work) = (Buffer::of::<f32>(count * dim), places.len() * dim);
+        let each = count.div_ceil(threads::count(work)).max(1);
+        let parts = sums.view_mut::<f32>().chunks_mut(each * dim).zip((0..).step_by(each));
+        let are_finite = threads::map(work, parts, |(sums, first)| {
+            sum(sums, dim, first, places, first_only, &term)
+        });
         (!are_finite.contains(&false)).then(|| sums.freeze())
-    }
-
-    fn group(&self) -> Groups {
-        let places = view::<u32>(&self.places);
-        let (mut ends, mut positions) =
-            (vec![0; self.distinct().len()], Buffer::of::<u32>(places.len()));
-        places.iter().for_each(|&place| ends[place as usize] += 1);
-        ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
-        let sorted = positions.view_mut::<u32>();
-        for (&place, position) in places.iter().zip(0..) {
-            let end = &mut ends[place as usize];
-            sorted[*end as usize] = position;
-            *end += 1;
-        }
-        Groups { ends, positions: positions.freeze() }
     }
 }
 
@@ -172,7 +140,8 @@ impl Batch {
 fn number(ids: &[u64], seen: &mut [u32], firsts: &mut [u64], numbers: &mut [u32]) -> usize {
     seen.fill(0);
     let (mask, mut count) = (seen.len() - 1, 0);
-    for (&id, number) in ids.iter().zip(numbers) {
+    for (position, (&id, number)) in ids.iter().zip(numbers).enumerate() {
+        ids.get(position + AHEAD).inspect(|&&id| prefetch(&seen[mix(id) as usize & mask..][..1]));
         // Whether an id is new cannot be predicted, so only a collision takes a branch.
         firsts[count + 1] = id;
         let mut at = mix(id) as usize & mask;
@@ -194,50 +163,61 @@ fn spread(
     out: &mut [f32],
     first: usize,
     places: &[u32],
-    rows: &[Cow<'_, [f32]>],
+    rows: &[f32],
     dim: usize,
     bags: Option<Bags<'_>>,
 ) {
+    let row = |place: u32| &rows[place as usize * dim..][..dim];
     for (out, index) in out.chunks_exact_mut(dim).zip(first..) {
         let Some(bags) = bags else {
-            places.get(index + AHEAD).inspect(|&&place| prefetch(&rows[place as usize][..dim]));
-            combine(out, &rows[places[index] as usize], |_, value| value);
+            places.get(index + AHEAD).inspect(|&&place| prefetch(row(place)));
+            combine(out, row(places[index]), |_, value| value);
             continue;
         };
         out.fill(0.0);
         for (at, share) in bags.members(index, places.len()) {
-            places.get(at + AHEAD).inspect(|&&place| prefetch(&rows[place as usize][..dim]));
-            combine(out, &rows[places[at] as usize], |sum, value| sum + share * value);
+            places.get(at + AHEAD).inspect(|&&place| prefetch(row(place)));
+            combine(out, row(places[at]), |sum, value| sum + share * value);
         }
     }
 }
 
-/// True if all the sums are finite.
+/// `sums` are those of the distinct ids from `first` on. True if all of them are finite.
 #[multiversion(targets("x86_64+avx2"))]
 fn sum<'a, F: Fn(usize) -> (&'a [f32], f32)>(
     sums: &mut [f32],
     dim: usize,
-    mut start: usize,
-    ends: &[u32],
-    positions: &[u32],
+    first: u32,
+    places: &[u32],
     first_only: bool,
     term: &F,
 ) -> bool {
-    for (sum, &end) in sums.chunks_exact_mut(dim).zip(ends) {
-        for at in start..if first_only { start + 1 } else { end as usize } {
-            positions.get(at + AHEAD).inspect(|&&position| prefetch(term(position as usize).0));
-            let (row, factor) = term(positions[at] as usize);
-            // What was there before is masked out, since which term is first cannot be predicted.
-            let keep = u32::from(at > start).wrapping_neg();
-            combine(sum, row, |sum, value| f32::from_bits(sum.to_bits() & keep) + factor * value);
+    let (count, mut own) = ((sums.len() / dim) as u32, [(0, 0); CHUNK]);
+    let mut is_set = vec![false; if first_only { count as usize } else { 0 }];
+    sums.fill(0.0);
+    for (places, start) in places.chunks(CHUNK).zip((0..).step_by(CHUNK)) {
+        let mut len = 0;
+        for (place, position) in places.iter().zip(start..) {
+            // Whose an id is cannot be predicted, so it takes no branch.
+            own[len] = (place.wrapping_sub(first) as usize, position);
+            len += usize::from(place.wrapping_sub(first) < count);
         }
-        start = end as usize;
+        for (at, &(place, position)) in own[..len].iter().enumerate() {
+            if let Some(&(place, position)) = own[..len].get(at + AHEAD) {
+                prefetch(&sums[place * dim..][..dim]);
+                prefetch(term(position).0);
+            }
+            let ((row, factor), sum) = (term(position), &mut sums[place * dim..][..dim]);
+            if !(first_only && std::mem::replace(&mut is_set[place], true)) {
+                combine(sum, row, |sum, value| sum + factor * value);
+            }
+        }
     }
     sums.iter().fold(true, |all, sum| all & sum.is_finite())
 }
 
 #[inline(always)]
-fn combine(into: &mut [f32], from: &[f32], rule: impl Fn(f32, f32) -> f32) {
+pub fn combine(into: &mut [f32], from: &[f32], rule: impl Fn(f32, f32) -> f32) {
     let (theirs, their_rest) = from[..into.len()].as_chunks::<8>();
     let (blocks, rest) = into.as_chunks_mut::<8>();
     for (block, theirs) in blocks.iter_mut().zip(theirs) {

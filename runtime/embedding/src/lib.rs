@@ -30,6 +30,7 @@ mod cache;
 mod catalog;
 mod change;
 mod export;
+mod found;
 mod ledger;
 mod remote;
 mod rules;

@@ -1,15 +1,13 @@
-//! What a step does to one row, and how a row reads. Stores and caches both follow these rules,
+//! What a step does to one row. Stores and caches both follow these rules,
 //! which is why they agree to the bit.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use hashbrown::HashSet;
 use serde::{Deserialize, Serialize};
 use shoal_tensor::Update;
 
-use crate::{Settings, threads};
+use crate::Settings;
 
 /// What is known of an id, apart from its record.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -120,52 +118,5 @@ impl Rules<'_> {
         if settings.half {
             settings.narrow(scratch, stored);
         }
-    }
-}
-
-/// Some ids, and the start of each one's record. An id that has no row has anything there.
-#[derive(Default)]
-pub struct Found<'a> {
-    pub heads: Vec<Head>,
-    pub records: Vec<Cow<'a, [f32]>>,
-}
-
-impl Found<'_> {
-    /// Has each record begin with the f32 values that a lookup gives. With `insert`, returns the ids
-    /// that are to get rows at the next step. The `unborn` are to get them already.
-    pub fn read(
-        &mut self,
-        settings: &Settings,
-        clock: u32,
-        insert: bool,
-        unborn: &HashSet<u64>,
-    ) -> Vec<u64> {
-        const CHUNK: usize = 1024;
-        let (key, oldest) = (settings.key(), settings.oldest(clock));
-        let odd =
-            self.heads.iter().filter(|head| settings.half || !head.is_live_row(oldest)).count();
-        if odd == 0 {
-            return Vec::new();
-        }
-        let chunks = self.heads.chunks(CHUNK).zip(self.records.chunks_mut(CHUNK));
-        let births = threads::map(odd * settings.dim, chunks, |(heads, records)| {
-            let mut births = Vec::new();
-            for (head, record) in heads.iter().zip(records) {
-                let is_live = head.is_live_row(oldest);
-                if is_live && !settings.half {
-                    continue;
-                }
-                let mut values = vec![0.0; settings.dim];
-                if is_live {
-                    settings.widen(record, &mut values);
-                } else if settings.admit_after == 1 && (insert || unborn.contains(&head.id)) {
-                    settings.draw(key, head.id, &mut values);
-                    births.push(head.id);
-                }
-                *record = values.into();
-            }
-            births
-        });
-        births.concat()
     }
 }

@@ -57,14 +57,9 @@ impl Shards {
 
     /// Where these shards' ids are among `ids`, which are in order of shard.
     pub fn spans(self, ids: &[u64]) -> Vec<Range<usize>> {
-        let mut spans: Vec<Range<usize>> = Vec::new();
-        for (_, run) in runs(ids).filter(|&(shard, _)| self.has(shard)) {
-            match spans.last_mut().filter(|last| last.end == run.start) {
-                Some(last) => last.end = run.end,
-                None => spans.push(run),
-            }
-        }
-        spans
+        let firsts = self.iter().filter(|&shard| shard == 0 || !self.has(shard - 1));
+        let lasts = self.iter().filter(|&shard| shard + 1 == SHARDS || !self.has(shard + 1));
+        firsts.zip(lasts).map(|(first, last)| span(ids, first..last + 1)).collect()
     }
 }
 

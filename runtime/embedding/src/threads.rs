@@ -19,13 +19,22 @@ static POOL: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
     (threads > 1).then(|| builder.build().ok()).flatten()
 });
 
+fn pool(work: usize) -> Option<&'static ThreadPool> {
+    (work >= LEAST_WORK).then(|| POOL.as_ref()).flatten()
+}
+
+/// The number of threads that [`map`] would use.
+pub fn count(work: usize) -> usize {
+    pool(work).map_or(1, ThreadPool::current_num_threads)
+}
+
 /// `work` is about how many numbers all the items touch.
 pub fn map<T: Send, R: Send>(
     work: usize,
     items: impl Iterator<Item = T>,
     each: impl Fn(T) -> R + Sync + Send,
 ) -> Vec<R> {
-    match (work >= LEAST_WORK).then(|| POOL.as_ref()).flatten() {
+    match pool(work) {
         Some(pool) => {
             let items: Vec<_> = items.collect();
             pool.install(|| items.into_par_iter().map(each).collect())

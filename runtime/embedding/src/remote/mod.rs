@@ -4,8 +4,6 @@ mod links;
 mod mover;
 mod placement;
 
-use std::borrow::Cow;
-
 use shoal_collective::Error;
 use shoal_core::WorkerId;
 use shoal_storage::Bytes;
@@ -13,10 +11,10 @@ use shoal_storage::Bytes;
 pub use self::links::{Call, Links, Manner, lost, refused};
 pub use self::mover::Mover;
 pub use self::placement::Placement;
-use crate::buffer::{Buffer, view};
 use crate::change::Change;
+use crate::found::Found;
 use crate::ledger::Position;
-use crate::rules::{Found, Head};
+use crate::rules::Head;
 use crate::shards::{Shards, runs};
 use crate::store::{Parcel, Share};
 use crate::wire::{Answer, Reply, Task};
@@ -29,31 +27,10 @@ pub struct Want<'a> {
     pub ids: &'a [u64],
 }
 
-pub struct Fetched {
-    heads: Buffer,
-    records: Buffer,
-    words: usize,
-}
-
-impl Fetched {
-    pub fn rows(&self) -> impl Iterator<Item = (Head, &[f32])> {
-        view(self.heads.as_ref()).iter().copied().zip(self.records.floats().chunks(self.words))
-    }
-
-    pub fn found(&self) -> Found<'_> {
-        let (heads, records) = self.rows().map(|(head, record)| (head, Cow::from(record))).unzip();
-        Found { heads, records }
-    }
-}
-
 impl Links {
     /// One round trip, whatever the number of tables.
-    pub fn read(&mut self, at: &Position, wants: &[Want<'_>]) -> Result<Vec<Fetched>, Error> {
-        let room = |want: &Want<'_>| Fetched {
-            heads: Buffer::of::<Head>(want.ids.len()),
-            records: Buffer::of::<f32>(want.ids.len() * want.words),
-            words: want.words,
-        };
+    pub fn read(&mut self, at: &Position, wants: &[Want<'_>]) -> Result<Vec<Found>, Error> {
+        let room = |want: &Want<'_>| Found::with_room(want.ids.len(), want.words);
         let mut fetched: Vec<_> = wants.iter().map(room).collect();
         let call = |shards: Shards| {
             let ids = wants

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -11,6 +12,9 @@ use crate::remote::{Links, Manner, Placement, parcels};
 use crate::shards::Shards;
 use crate::store::{Floors, Refusal};
 use crate::wire::{Answer, Task};
+
+/// A step waits for adoptions, so those that are left after this long wait for the next.
+const ADOPTING: Duration = Duration::from_millis(15);
 
 pub struct Arrivals {
     /// For adopting.
@@ -32,10 +36,11 @@ impl Arrivals {
         Self { links: links.into(), progress: Mutex::default() }
     }
 
-    /// Whether it is fetching, and whether anything has arrived.
+    /// Whether a request is under way, and whether anything has arrived.
     pub fn progress(&self) -> (bool, bool) {
         let progress = self.progress.lock();
-        (progress.is_fetching, !progress.arrived.is_empty())
+        let has_arrivals = !progress.arrived.is_empty();
+        (progress.is_fetching || has_arrivals, has_arrivals)
     }
 }
 
@@ -72,11 +77,9 @@ impl Server {
     pub(super) fn adopt(&self, at: &Position) -> Result<Shards, Refusal> {
         let (mut links, mut adopted) = (self.arrivals.links.lock(), Shards::NONE);
         drop(self.keeper.write_at(at)?);
-        let (request, arrived) = {
-            let mut progress = self.arrivals.progress.lock();
-            (progress.request, std::mem::take(&mut progress.arrived))
-        };
-        for (shard, floors) in arrived {
+        let (request, started) = (self.arrivals.progress.lock().request, Instant::now());
+        let next = || self.arrivals.progress.lock().arrived.pop_first();
+        while let Some((shard, floors)) = (started.elapsed() < ADOPTING).then(next).flatten() {
             if self.copy(&mut links, at, request, shard, Some(floors)).is_err() {
                 break;
             }

@@ -8,17 +8,15 @@ use shoal_collective::{Error, Faults};
 use shoal_core::env::{self, Budget, StorageSettings};
 use shoal_member::Admission;
 use shoal_storage::{Archive, Bytes};
-use shoal_tensor::prefetch;
 use shoal_transport::tcp::{Caller, Line, Service};
 
 use self::arrivals::Arrivals;
-use crate::buffer::{Buffer, view};
+use crate::buffer::view;
 use crate::change::Change;
 use crate::remote::{Links, Manner};
 use crate::shards::{Shards, shard_of};
 use crate::store::{Keeper, Parcel, Pin, Refusal, Shelves};
-use crate::threads;
-use crate::wire::{self, Answer, BLOB_BYTES, Load, Request, Task};
+use crate::wire::{self, Answer, Load, Request, Task};
 
 struct Server {
     keeper: Arc<Keeper>,
@@ -119,7 +117,10 @@ impl Server {
                 self.during("lookup");
                 let store = keeper.read_at(&at, shards, true)?;
                 for ((key, words), ids) in wants.into_iter().zip(&blobs) {
-                    send(read(&store.shelves, key, words, view(ids))?);
+                    let ids =
+                        Some(view(ids)).filter(|ids| ids.is_sorted_by_key(|&id| shard_of(id)));
+                    let found = store.shelves.find(key, ids.ok_or(Refusal::Malformed)?, words)?;
+                    send(Parcel { heads: found.heads.freeze(), records: found.records.freeze() });
                 }
             }
             Task::Newest { shards, key, most } => {
@@ -200,31 +201,4 @@ impl Server {
 
 fn check(settings: &crate::Settings) -> Result<(), Refusal> {
     settings.check().map_err(|_| Refusal::Malformed)
-}
-
-/// A head for each id, and the first `words` of each record, with anything for an id that has none.
-fn read(shelves: &Shelves, key: u64, words: usize, ids: &[u64]) -> Result<Parcel, Refusal> {
-    const CHUNK: usize = 1024;
-    let bytes = ids.len().saturating_mul(words).saturating_mul(4);
-    if words == 0
-        || words > BLOB_BYTES
-        || bytes > BLOB_BYTES
-        || !ids.is_sorted_by_key(|&id| shard_of(id))
-    {
-        return Err(Refusal::Malformed);
-    }
-    let (found, mut out) =
-        (shelves.find(key, ids)?, Buffer::try_new(bytes).map_err(|_| Refusal::Malformed)?);
-    let chunks = out.view_mut::<f32>().chunks_mut(CHUNK * words).zip(found.records.chunks(CHUNK));
-    let fit = threads::map(bytes / 4, chunks, |(out, records)| {
-        out.chunks_mut(words).enumerate().all(|(at, out)| {
-            records
-                .get(at + 12)
-                .inspect(|record| prefetch(record.get(..words).unwrap_or_default()));
-            records[at].get(..words).map(|record| out.copy_from_slice(record)).is_some()
-                || records[at].is_empty()
-        })
-    });
-    let parcel = Parcel { heads: Buffer::copy_of(&found.heads), records: out.freeze() };
-    (!fit.contains(&false)).then_some(parcel).ok_or(Refusal::Malformed)
 }

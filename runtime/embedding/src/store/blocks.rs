@@ -1,13 +1,16 @@
-//! Records of one width, in blocks that come from huge pages and are never given back to the system.
+//! Arrays in blocks that come from huge pages, and go back to a pool and not to the system.
 
 use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
 use crate::buffer::pages;
+use crate::rules::Head;
 
 /// A shard wastes half a block, and each costs a pointer.
 const BLOCK_WORDS: usize = 2048;
+/// Blocks start on cache lines.
+const LINE_WORDS: usize = 16;
 const REGION_BYTES: usize = 64 << 20;
 
 type Block = &'static mut [f32];
@@ -31,12 +34,17 @@ impl Pool {
             });
             bytemuck::cast_slice_mut(&mut Box::leak(Box::new(region))[..])
         });
-        let (block, rest) = fresh.split_at_mut(words);
+        let (block, rest) = fresh.split_at_mut(words.next_multiple_of(LINE_WORDS));
         self.fresh = Some(rest);
-        block
+        &mut block[..words]
+    }
+
+    fn give(&mut self, blocks: impl Iterator<Item = Block>) {
+        blocks.for_each(|block| self.free.entry(block.len()).or_default().push(block));
     }
 }
 
+/// Records of one width.
 pub struct Blocks {
     width: usize,
     /// A block has two to this power of records.
@@ -88,8 +96,56 @@ impl Blocks {
 
 impl Drop for Blocks {
     fn drop(&mut self) {
-        if !self.blocks.is_empty() {
-            POOL.lock().free.entry(self.width << self.shift).or_default().append(&mut self.blocks);
+        POOL.lock().give(self.blocks.drain(..));
+    }
+}
+
+/// A fixed number of heads, which are zeros at first.
+#[derive(Default)]
+pub struct Heads {
+    blocks: Vec<&'static mut [Head]>,
+    len: usize,
+}
+
+impl Heads {
+    const BLOCK: usize = 256;
+
+    pub fn at_least(len: usize) -> Self {
+        let each = len.next_power_of_two().min(Self::BLOCK);
+        let block = |_| {
+            let block = POOL.lock().take(each * size_of::<Head>() / 4);
+            block.fill(0.0);
+            bytemuck::cast_slice_mut(block)
+        };
+        Self {
+            blocks: (0..len.div_ceil(each)).map(block).collect(),
+            len: len.next_multiple_of(each),
         }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// From `at` to the end of its block.
+    #[inline]
+    pub fn run(&self, at: usize) -> &[Head] {
+        self.blocks.get(at / Self::BLOCK).map_or(&[], |block| &block[at % Self::BLOCK..])
+    }
+
+    #[inline]
+    pub fn set(&mut self, at: usize, head: Head) {
+        self.blocks[at / Self::BLOCK][at % Self::BLOCK] = head;
+    }
+
+    /// Those that are not zeros.
+    pub fn taken(&self) -> impl Iterator<Item = Head> {
+        self.blocks.iter().flat_map(|block| &**block).copied().filter(|head| head.state != 0)
+    }
+}
+
+impl Drop for Heads {
+    fn drop(&mut self) {
+        POOL.lock().give(self.blocks.drain(..).map(bytemuck::cast_slice_mut));
     }
 }

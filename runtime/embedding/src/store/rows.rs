@@ -5,20 +5,18 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bytemuck::Zeroable;
 use shoal_core::mix;
 use shoal_tensor::prefetch;
 
-use super::blocks::Blocks;
+use super::blocks::{Blocks, Heads};
 use crate::rules::Head;
 
-/// The index is never fuller than this, and grows by [`GROWTH`], which keeps it under 28 bytes a row.
+/// The index is never fuller than this, and grows by a quarter to a half, so it has at most 30 bytes a row.
 const FULLEST: f64 = 0.8;
-const GROWTH: f64 = 1.375;
 
 pub struct Rows {
     /// A row's state is its slot plus 1, and a vacant place's is 0.
-    index: Vec<Head>,
+    index: Heads,
     /// Each has its own, or copying one in order into another would pile the heads up.
     seed: u64,
     len: usize,
@@ -33,7 +31,7 @@ impl Rows {
         static SEEDS: AtomicU64 = AtomicU64::new(0);
         let seed = mix(SEEDS.fetch_add(1, Relaxed) ^ u64::from(std::process::id()) << 32);
         Self {
-            index: Vec::new(),
+            index: Heads::default(),
             seed,
             len: 0,
             most: 0,
@@ -54,7 +52,7 @@ impl Rows {
     }
 
     pub fn bytes(&self) -> u64 {
-        size_of_val(&self.index[..]) as u64 + self.records.bytes()
+        (self.index.len() * size_of::<Head>()) as u64 + self.records.bytes()
     }
 
     #[inline]
@@ -63,24 +61,29 @@ impl Rows {
     }
 
     #[inline]
-    pub fn prefetch(&self, id: u64) {
-        let home = self.home(id);
-        prefetch(&self.index[home..self.index.len().min(home + 5)]);
+    fn prefetch(&self, id: u64) {
+        let run = self.index.run(self.home(id));
+        prefetch(&run[..run.len().min(5)]);
     }
 
-    /// The id's place, or the vacant one that it would take. The index must not be empty.
-    #[inline]
-    fn place(&self, id: u64) -> usize {
+    /// The id's place, or the vacant one that it would take, and what is there. The index must not be empty.
+    #[inline(always)]
+    fn place(&self, id: u64) -> (usize, Head) {
         let mut at = self.home(id);
-        while self.index[at].id != id && self.index[at].state != 0 {
-            at = if at + 1 == self.index.len() { 0 } else { at + 1 };
+        loop {
+            for &head in self.index.run(at) {
+                if head.id == id || head.state == 0 {
+                    return (at, head);
+                }
+                at += 1;
+            }
+            at %= self.index.len();
         }
-        at
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, id: u64) -> Option<Head> {
-        (self.len > 0).then(|| self.index[self.place(id)]).filter(|head| head.state != 0)
+        (self.len > 0).then(|| self.place(id).1).filter(|head| head.state != 0)
     }
 
     /// `head` must have come from here. Empty if it has no row.
@@ -90,13 +93,13 @@ impl Rows {
     }
 
     /// Sets a head, and returns its record: as it was, if it had one, and empty if it is no row's.
-    #[inline]
+    #[inline(always)]
     pub fn set(&mut self, mut head: Head) -> &mut [f32] {
         if self.len == self.most {
-            self.reserve(((self.len as f64 * GROWTH) as usize).max(12) - self.len);
+            // Shards fill at one rate. If they all grew alike, one step would wait for them all.
+            self.reserve(12 + self.len / 4 + self.seed as usize % (self.len / 4 + 1));
         }
-        let at = self.place(head.id);
-        let old = self.index[at];
+        let (at, old) = self.place(head.id);
         self.len += usize::from(old.state == 0);
         match (old.is_row(), head.is_row()) {
             (true, true) => head.state = old.state,
@@ -110,7 +113,7 @@ impl Rows {
             }
             (false, false) => head = if head.state == 0 { Head::absent(head.id) } else { head },
         }
-        self.index[at] = head;
+        self.index.set(at, head);
         if head.is_row() { self.records.get_mut(head.state - 1) } else { &mut [] }
     }
 
@@ -121,20 +124,16 @@ impl Rows {
     #[cold]
     pub fn reserve(&mut self, more: usize) {
         if self.len + more > self.most {
-            self.most = self.len + more;
-            let places = vec![Head::zeroed(); (self.most as f64 / FULLEST) as usize + 1];
-            for head in std::mem::replace(&mut self.index, places)
-                .into_iter()
-                .filter(|head| head.state != 0)
-            {
-                let at = self.place(head.id);
-                self.index[at] = head;
+            let places = Heads::at_least(((self.len + more) as f64 / FULLEST) as usize + 2);
+            self.most = (places.len() as f64 * FULLEST) as usize;
+            for head in std::mem::replace(&mut self.index, places).taken() {
+                self.index.set(self.place(head.id).0, head);
             }
         }
     }
 
     pub fn heads(&self) -> impl Iterator<Item = Head> {
-        self.index.iter().copied().filter(|head| head.state != 0)
+        self.index.taken()
     }
 
     /// Leaves only `kept`, which must have come from here, and gives the rest of the memory back.
@@ -143,5 +142,45 @@ impl Rows {
         rest.reserve(kept.len());
         kept.iter().for_each(|&head| rest.put(head, self.record(head)));
         *self = rest;
+    }
+}
+
+/// Finds the heads of distinct ids ahead of their use, so that the waits for memory overlap.
+pub struct Scout<'a> {
+    ids: &'a [u64],
+    /// How much of each record is wanted.
+    words: usize,
+    found: [Head; Scout::LEAD],
+    at: usize,
+}
+
+impl<'a> Scout<'a> {
+    const LEAD: usize = 8;
+
+    #[inline]
+    pub fn start(rows: &Rows, ids: &'a [u64], words: usize) -> Self {
+        let mut scout = Self { ids, words, found: [Head::absent(0); Scout::LEAD], at: 0 };
+        ids.iter().take(2 * Self::LEAD).for_each(|&id| rows.prefetch(id));
+        (0..Self::LEAD).for_each(|at| scout.look(rows, at));
+        scout
+    }
+
+    #[inline(always)]
+    fn look(&mut self, rows: &Rows, at: usize) {
+        self.ids.get(at + 2 * Self::LEAD).inspect(|&&id| rows.prefetch(id));
+        if let Some(&id) = self.ids.get(at) {
+            let head = rows.get(id).unwrap_or(Head::absent(id));
+            prefetch(rows.record(head).get(..self.words).unwrap_or_default());
+            self.found[at % Self::LEAD] = head;
+        }
+    }
+
+    /// The head of the next id, which is absent if it is not in memory.
+    #[inline(always)]
+    pub fn next(&mut self, rows: &Rows) -> Head {
+        let head = self.found[self.at % Self::LEAD];
+        self.look(rows, self.at + Self::LEAD);
+        self.at += 1;
+        head
     }
 }

@@ -1,18 +1,13 @@
 //! One shard of one table: its rows in memory and on disk, and what they were before.
 
-use std::borrow::Cow;
-
 use shoal_storage::Bytes;
-use shoal_tensor::prefetch;
 
 use super::Refusal;
 use super::disk::{Disk, Drawer};
-use super::rows::Rows;
+use super::rows::{Rows, Scout};
 use crate::buffer::view;
+use crate::found::copy_start;
 use crate::rules::{Head, Rules};
-
-/// Ids whose memory is asked for at once.
-const WAVE: usize = 32;
 
 pub struct Shard {
     drawer: Drawer,
@@ -86,24 +81,20 @@ impl Shard {
         24 * ids + 4 * self.width as u64 * rows
     }
 
-    #[inline]
-    pub fn prefetch(&self, id: u64) {
-        self.rows.prefetch(id);
-    }
-
-    #[inline]
-    pub fn find(&self, id: u64) -> (Head, &[f32]) {
-        let head = self.rows.get(id).unwrap_or(Head::absent(id));
-        (head, self.rows.record(head))
-    }
-
-    /// Follows [`Self::find`], and fills in those that it missed.
-    pub fn find_on_disk(
+    /// `records` gets the start of each id's.
+    pub fn find(
         &self,
         disk: &Disk,
+        ids: &[u64],
         heads: &mut [Head],
-        records: &mut [Cow<'_, [f32]>],
+        records: &mut [f32],
     ) -> Result<(), Refusal> {
+        let words = records.len() / ids.len();
+        let mut scout = Scout::start(&self.rows, ids, words);
+        for (head, into) in heads.iter_mut().zip(records.chunks_mut(words)) {
+            *head = scout.next(&self.rows);
+            copy_start(into, self.rows.record(*head));
+        }
         if self.spilled.is_none() {
             return Ok(());
         }
@@ -113,7 +104,8 @@ impl Shard {
             .filter(|(_, head)| head.is_absent() && self.rows.get(head.id).is_none());
         let (places, ids): (Vec<_>, Vec<_>) = missed.map(|(at, head)| (at, head.id)).unzip();
         disk.get(self.drawer, &ids, |at, head, record| {
-            (heads[places[at]], records[places[at]]) = (head, record.to_vec().into())
+            heads[places[at]] = head;
+            copy_start(&mut records[places[at] * words..][..words], record);
         })
     }
 
@@ -138,35 +130,22 @@ impl Shard {
         values: Option<&[f32]>,
     ) -> Result<(), Refusal> {
         self.fetch(disk, ids.iter().copied())?;
-        let (dim, mut scratch, mut heads) =
-            (rules.settings.dim, Vec::new(), [Head::absent(0); WAVE]);
-        ids.iter().take(WAVE).for_each(|&id| self.prefetch(id));
-        for (wave, first) in ids.chunks(WAVE).zip((0..).step_by(WAVE)) {
-            for (&id, head) in wave.iter().zip(&mut heads) {
-                let record;
-                (*head, record) = self.find(id);
-                prefetch(record);
+        let (dim, mut scratch) = (rules.settings.dim, Vec::new());
+        let mut scout = Scout::start(&self.rows, ids, self.width);
+        for at in 0..ids.len() {
+            let old = scout.next(&self.rows);
+            let Some((head, is_new)) = rules.judge(old, values.is_some()) else { continue };
+            for (past, is_kept) in
+                [(&mut self.undo, keeping.undo), (&mut self.pinned, keeping.pinned)]
+            {
+                if is_kept && past.get(old.id).is_none() {
+                    past.put(old, self.rows.record(old));
+                }
             }
-            for (&old, at) in heads[..wave.len()].iter().zip(first..) {
-                ids.get(at + WAVE).inspect(|&&id| self.prefetch(id));
-                let Some((head, is_new)) = rules.judge(old, values.is_some()) else { continue };
-                for (past, is_kept) in
-                    [(&mut self.undo, keeping.undo), (&mut self.pinned, keeping.pinned)]
-                {
-                    if is_kept && past.get(old.id).is_none() {
-                        past.put(old, self.rows.record(old));
-                    }
-                }
-                let record = self.rows.set(head);
-                if head.is_row() {
-                    rules.write(
-                        old.id,
-                        is_new,
-                        record,
-                        values.map(|values| &values[at * dim..][..dim]),
-                        &mut scratch,
-                    );
-                }
+            let record = self.rows.set(head);
+            if head.is_row() {
+                let pushed = values.map(|values| &values[at * dim..][..dim]);
+                rules.write(old.id, is_new, record, pushed, &mut scratch);
             }
         }
         Ok(())

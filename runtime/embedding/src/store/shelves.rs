@@ -1,6 +1,5 @@
 //! All the rows that one process keeps, within its budget. It knows nothing of ticks.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -11,14 +10,13 @@ use super::disk::Disk;
 use super::room::Room;
 use super::shard::{Keeping, Parcel, Shard};
 use crate::change::Change;
-use crate::rules::{Found, Head, Order};
-use crate::shards::{SHARDS, Shards, runs, shard_of, span};
+use crate::found::Found;
+use crate::rules::{Head, Order};
+use crate::shards::{SHARDS, Shards, runs, span};
 use crate::{Settings, threads};
 
 /// Shards that one thread takes at a time.
 const GROUP: usize = 8;
-const CHUNK: usize = 2048;
-const AHEAD: usize = 16;
 /// What a row costs beside its record.
 const OVERHEAD_BYTES: u64 = 32;
 
@@ -89,25 +87,24 @@ impl Shelves {
     }
 
     /// `ids` are in order of shard.
-    pub fn find(&self, key: u64, ids: &[u64]) -> Result<Found<'_>, Refusal> {
-        let mut found = Found {
-            heads: ids.iter().map(|&id| Head::absent(id)).collect(),
-            records: vec![Cow::default(); ids.len()],
-        };
-        let Some(Shelf { shards, .. }) = self.tables.get(&key) else { return Ok(found) };
-        let chunks = ids
-            .chunks(CHUNK)
-            .zip(found.heads.chunks_mut(CHUNK).zip(found.records.chunks_mut(CHUNK)));
-        let outcomes = threads::map(ids.len() * 16, chunks, |(ids, (heads, records))| {
-            for (at, &id) in ids.iter().enumerate() {
-                ids.get(at + AHEAD).inspect(|&&id| shards[shard_of(id)].prefetch(id));
-                let (head, record) = shards[shard_of(id)].find(id);
-                (heads[at], records[at]) = (head, record.into());
-            }
-            runs(ids).try_for_each(|(shard, run)| {
-                shards[shard].find_on_disk(&self.disk, &mut heads[run.clone()], &mut records[run])
-            })
-        });
+    pub fn find(&self, key: u64, ids: &[u64], words: usize) -> Result<Found, Refusal> {
+        let shelf = self.tables.get(&key);
+        if words == 0 || shelf.is_some_and(|shelf| words > shelf.settings.width()) {
+            return Err(Refusal::Malformed);
+        }
+        let mut found = Found::try_with_room(ids.len(), words).ok_or(Refusal::Malformed)?;
+        let outcomes =
+            threads::map(ids.len() * words.max(16), found.chunks(), |(first, (heads, records))| {
+                let ids = &ids[first..first + heads.len()];
+                let Some(Shelf { shards, .. }) = shelf else {
+                    heads.iter_mut().zip(ids).for_each(|(head, &id)| *head = Head::absent(id));
+                    return Ok(());
+                };
+                runs(ids).try_for_each(|(shard, run)| {
+                    let records = &mut records[run.start * words..run.end * words];
+                    shards[shard].find(&self.disk, &ids[run.clone()], &mut heads[run], records)
+                })
+            });
         outcomes.into_iter().collect::<Result<(), _>>().map(|()| found)
     }
 
@@ -165,9 +162,13 @@ impl Shelves {
         }
         let mut needs = BTreeMap::<_, u64>::new();
         for (order, change) in changes {
-            let found = self.find(order.settings.key(), change.ids())?;
-            let new =
-                found.heads.iter().filter(|head| !head.is_row()).count().max(change.births().len());
+            let found = self.find(order.settings.key(), change.ids(), 1)?;
+            let new = found
+                .heads()
+                .iter()
+                .filter(|head| !head.is_row())
+                .count()
+                .max(change.births().len());
             *needs.entry(order.settings.to_string()).or_default() += bytes(order, new);
         }
         let fits = self.usage.bytes() + needs.values().sum::<u64>() <= self.room.capacity();

@@ -10,8 +10,8 @@ use super::{Open, State};
 use crate::batch::Batch;
 use crate::cache::{Cache, HOST_FACTOR, Job, Place, Prefetcher, Tiers};
 use crate::change::Change;
-use crate::remote::{Fetched, Manner, Want};
-use crate::rules::Found;
+use crate::found::{Found, copy_start};
+use crate::remote::{Manner, Want};
 use crate::shards::Shards;
 use crate::wire::{Answer, Task};
 use crate::{Buffer, Query, Table};
@@ -49,13 +49,13 @@ impl Open {
         &mut self,
         query: &Query<'_>,
         batch: &Batch,
-        mut found: Found<'_>,
+        found: Found,
         clock: u32,
         insert: bool,
     ) -> Buffer {
-        let births = found.read(&self.settings, clock, insert, &self.unborn);
+        let (values, births) = found.into_values(&self.settings, clock, insert, &self.unborn);
         self.unborn.extend(births);
-        batch.spread(&found.records, self.settings.dim, query.bags)
+        batch.spread(values.floats(), self.settings.dim, query.bags)
     }
 }
 
@@ -73,9 +73,8 @@ impl State {
             false => self.look_on_servers(queries, insert),
         };
         if let Some(first) = queries.first() {
-            let figures = &mut self.open(first.table).figures;
-            figures[Figure::Lookups] += 1;
-            figures[Figure::LookupMicros] += started.elapsed().as_micros() as u64;
+            self.open(first.table).figures[Figure::Lookups] += 1;
+            self.open(first.table).add_time(Figure::LookupMicros, started);
         }
         rows
     }
@@ -88,7 +87,7 @@ impl State {
             .map_err(|refusal| self.own_refusal(refusal))?;
         let found = store
             .shelves
-            .find(key, batch.distinct())
+            .find(key, batch.distinct(), query.table.settings.value_words())
             .map_err(|refusal| self.own_refusal(refusal))?;
         Ok(self.open(query.table).finish(query, &batch, found, clock, insert))
     }
@@ -136,24 +135,24 @@ impl State {
             });
         let started = Instant::now();
         let fetched = self.links.read(&self.at, &wants.collect::<Vec<_>>())?;
-        queries.first().inspect(|first| {
-            self.open(first.table).figures[Figure::WaitMicros] +=
-                started.elapsed().as_micros() as u64
-        });
+        queries
+            .first()
+            .inspect(|first| self.open(first.table).add_time(Figure::WaitMicros, started));
 
         let mut rows = Vec::new();
         for (((query, plan), fetched), tiers) in
-            queries.iter().zip(&plans).zip(&fetched).zip(&mut caches)
+            queries.iter().zip(&plans).zip(fetched).zip(&mut caches)
         {
-            let (clock, cached) =
-                (self.ledger.clock(query.table.key), plan.cached.as_ref().zip(tiers.as_mut()));
-            let found = cached
-                .as_ref()
-                .map_or_else(|| fetched.found(), |(cached, tiers)| cached.found(tiers, fetched));
+            let found = match plan.cached.as_ref().zip(tiers.as_mut()) {
+                Some((cached, tiers)) => {
+                    let found = cached.found(tiers, &fetched, query.table.settings.value_words());
+                    cached.keep(tiers, plan.batch.distinct(), &fetched);
+                    found
+                }
+                None => fetched,
+            };
+            let clock = self.ledger.clock(query.table.key);
             rows.push(self.open(query.table).finish(query, &plan.batch, found, clock, insert));
-            if let Some((cached, tiers)) = cached {
-                cached.keep(tiers, plan.batch.distinct(), fetched);
-            }
         }
         Ok(rows)
     }
@@ -169,7 +168,7 @@ impl State {
         }
         turn.inspect(|&turn| tiers.lock().turn = turn);
         let open = self.open(query.table);
-        open.figures[Figure::WaitMicros] += started.elapsed().as_micros() as u64;
+        open.add_time(Figure::WaitMicros, started);
         let filled = upcoming.as_ref().and_then(|upcoming| upcoming.filled.get());
         let batch = match filled {
             Some((batch, _)) => open.remember(batch.clone()),
@@ -284,17 +283,24 @@ pub(super) fn check_len(query: &Query<'_>, values: &[f32], what: &str) -> Result
 }
 
 impl Cached {
-    fn found<'a>(&self, tiers: &'a Tiers, fetched: &'a Fetched) -> Found<'a> {
-        let mut fetched = fetched.rows();
-        let row = |&place: &Place| {
-            if place == Place::NOWHERE { fetched.next() } else { Some(tiers.get(place)) }
-        };
-        let (heads, records) =
-            self.places.iter().filter_map(row).map(|(head, record)| (head, record.into())).unzip();
-        Found { heads, records }
+    fn found(&self, tiers: &Tiers, fetched: &Found, words: usize) -> Found {
+        let (mut found, mut fetched) = (Found::with_room(self.places.len(), words), fetched.rows());
+        let rows =
+            found.heads.view_mut().iter_mut().zip(found.records.view_mut().chunks_mut(words));
+        for (at, (head, into)) in rows.enumerate() {
+            let ahead = self.places.get(at + 16).filter(|&&place| place != Place::NOWHERE);
+            ahead.inspect(|&&place| shoal_tensor::prefetch(&tiers.get(place).1[..words]));
+            let record;
+            (*head, record) = match self.places[at] {
+                Place::NOWHERE => fetched.next().expect("every missing row was fetched"),
+                place => tiers.get(place),
+            };
+            copy_start(into, record);
+        }
+        found
     }
 
-    fn keep(&self, tiers: &mut Tiers, ids: &[u64], fetched: &Fetched) {
+    fn keep(&self, tiers: &mut Tiers, ids: &[u64], fetched: &Found) {
         let turn = tiers.turn;
         for (&id, &hint) in ids
             .iter()

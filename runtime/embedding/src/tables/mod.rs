@@ -7,6 +7,7 @@ mod tick;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use hashbrown::HashSet;
 use parking_lot::{Mutex, MutexGuard};
@@ -79,6 +80,10 @@ impl Open {
         let mut figures = self.figures;
         figures[Figure::Swaps] += self.cache.as_ref().map_or(0, |cache| cache.tiers.lock().swaps);
         figures
+    }
+
+    fn add_time(&mut self, figure: Figure, since: Instant) {
+        self.figures[figure] += since.elapsed().as_micros() as u64;
     }
 
     fn empty_cache(&mut self) {

@@ -7,6 +7,7 @@
 //! 4. They vote. A server that any of them found gone is dropped by all.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use shoal_collective::{Error, Op};
@@ -169,7 +170,13 @@ impl State {
             orders: offers.iter().zip(&accounts).map(order).collect(),
         };
         self.stage(&share, &own, &all, &mut vote)?;
-        self.prefetcher.as_ref().map_or(Ok(()), |prefetcher| prefetcher.wait(|| false))?;
+        if let Some(prefetcher) = &self.prefetcher {
+            let started = Instant::now();
+            prefetcher.wait(|| false)?;
+            offers
+                .first()
+                .inspect(|first| self.open(first.table).add_time(Figure::WaitMicros, started));
+        }
         self.vote(vote)?;
 
         (self.at.mark, self.ledger.mark) = (share.mark, share.mark);
