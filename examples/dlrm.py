@@ -28,7 +28,9 @@ class Dlrm(nn.Module):
         self.top = nn.Sequential(nn.Linear(count * (DIM + count), 64), nn.ReLU(), nn.Linear(64, 1))
 
     def forward(self, numbers: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        rows = self.fields({"user": ids[:, 0], "ad": ids[:, 1], "site": ids[:, 2], "words": ids[:, 3:]})
+        rows = self.fields(
+            {"user": ids[:, 0], "ad": ids[:, 1], "site": ids[:, 2], "words": ids[:, 3:]}
+        )
         vectors = torch.stack([self.bottom(numbers), *rows.values()], 1)
         products = vectors @ vectors.transpose(1, 2)
         scores: torch.Tensor = self.top(torch.cat([vectors, products], 2).flatten(1))
@@ -62,7 +64,7 @@ def main() -> None:
     for _ in range(arguments.epochs):
         for numbers, ids, clicked in trainer.batches(train, batch_size=2048):
             loss = nn.functional.binary_cross_entropy_with_logits(model(numbers, ids), clicked)
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             trainer.report(loss=loss)
             trainer.step()
         trainer.report(accuracy=sum(trainer.evaluate(correct, test, batch_size=4096)) / len(test))

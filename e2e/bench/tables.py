@@ -62,10 +62,17 @@ def speed(scratch: Path, rounds: int) -> None:
         return " / ".join(figure(median(run[name, dim][field] for run in runs)) for dim in DIMS)
 
     lines = [
-        [name, cells(name, "speed"), cells(name, "inserting"), cells(name, "row_bytes") if "Shoal" in name else ""]
+        [
+            name,
+            cells(name, "speed"),
+            cells(name, "inserting"),
+            cells(name, "row_bytes") if "Shoal" in name else "",
+        ]
         for name in dict.fromkeys(name for name, _ in entries)
     ]
-    table(["16 / 64 values a row", "Million ids a second", "In the first pass", "Bytes a row"], lines)
+    table(
+        ["16 / 64 values a row", "Million ids a second", "In the first pass", "Bytes a row"], lines
+    )
 
 
 def cache(scratch: Path) -> None:
@@ -88,10 +95,21 @@ def main(args: argparse.Namespace) -> None:
             cache(scratch)
         if "resize" in args.only:
             rows = rows_of(shoal(scratch, "resizing", {"servers": 2}, True))[:-1]
-            lines = [[it["change"], *(figure(it[name]) for name in ["seconds", "median_ms", "most_ms"])] for it in rows]
-            table(["Servers, with 10 million rows", "Seconds", "Median step (ms)", "Longest"], lines)
+            lines = [
+                [it["change"], *(figure(it[name]) for name in ["seconds", "median_ms", "most_ms"])]
+                for it in rows
+            ]
+            table(
+                ["Servers, with 10 million rows", "Seconds", "Median step (ms)", "Longest"], lines
+            )
         if "load" in args.only:
             one = {"servers": 1, "memoryMiB": 16 << 10}
-            runs = {count: rows_of(shoal(scratch, f"loading {count}", one))[0] for count in [10**7, 10**8]}
-            lines = [[f"{count:,}", figure(it["seconds"]), figure(it["row_bytes"])] for count, it in runs.items()]
+            runs = {
+                count: rows_of(shoal(scratch, f"loading {count}", one))[0]
+                for count in [10**7, 10**8]
+            }
+            lines = [
+                [f"{count:,}", figure(it["seconds"]), figure(it["row_bytes"])]
+                for count, it in runs.items()
+            ]
             table(["Rows of 8 values loaded", "Seconds", "Bytes a row"], lines)

@@ -28,7 +28,9 @@ def draw_ranks() -> Any:
     kept = Path(os.environ["BENCH_SCRATCH"], "ranks.npy")
     if not kept.exists():
         odds = np.cumsum(np.arange(1, ROWS + 1) ** -1.05)
-        np.save(kept, np.searchsorted(odds, np.random.default_rng(1).random((BATCHES, IDS)) * odds[-1]))
+        np.save(
+            kept, np.searchsorted(odds, np.random.default_rng(1).random((BATCHES, IDS)) * odds[-1])
+        )
     return np.load(kept)
 
 
@@ -49,7 +51,11 @@ def resident(pid: object = "self") -> int:
 def servers() -> list[str]:
     """The suite has a process namespace of its own, so these are this job's."""
     commands = Path("/proc").glob("[0-9]*/cmdline")
-    return [it.parent.name for it in commands if it.read_bytes().endswith(b"\0serve\0") and b"agent" not in it.read_bytes()]
+    return [
+        it.parent.name
+        for it in commands
+        if it.read_bytes().endswith(b"\0serve\0") and b"agent" not in it.read_bytes()
+    ]
 
 
 def open_table(dim: int, cache_rows: int = 0) -> Any:
@@ -70,7 +76,11 @@ def with_shoal(ranks: Any, gradient: Any) -> Contestant:
         table.step()
         world.checkpoint(None)
 
-    return step, lambda some: table.lookup(hashed(some)), lambda: resident(next(iter(servers()), "self"))
+    return (
+        step,
+        lambda some: table.lookup(hashed(some)),
+        lambda: resident(next(iter(servers()), "self")),
+    )
 
 
 def with_fbgemm(ranks: Any, gradient: Any) -> Contestant:
@@ -92,7 +102,11 @@ def with_fbgemm(ranks: Any, gradient: Any) -> Contestant:
     )
     weights = table.split_embedding_weights()[0].zero_()
     table.split_optimizer_states()[0][0].fill_(FIRST)
-    return lambda batch: table(ids[batch], offsets).backward(pushed), lambda some: weights[scattered(some)], resident
+    return (
+        lambda batch: table(ids[batch], offsets).backward(pushed),
+        lambda some: weights[scattered(some)],
+        resident,
+    )
 
 
 SERVED: list[Any] = []
@@ -113,14 +127,21 @@ def rpc_push(all_ids: Any, sums: Any) -> None:
     for ids, gradient in zip(all_ids.split(2048), sums.split(2048), strict=True):
         squares = SERVED[1].index_select(0, ids).addcmul_(gradient, gradient)
         SERVED[1].index_copy_(0, ids, squares)
-        SERVED[0].index_copy_(0, ids, rpc_pull(ids).addcdiv_(gradient, squares.sqrt_().add_(EPS), value=-RATE))
+        SERVED[0].index_copy_(
+            0, ids, rpc_pull(ids).addcdiv_(gradient, squares.sqrt_().add_(EPS), value=-RATE)
+        )
 
 
 def rpc_join(rank: int) -> Any:
     from torch.distributed import rpc
 
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    options = rpc.TensorPipeRpcBackendOptions(init_method="tcp://127.0.0.1:29511", num_worker_threads=1, _transports=["uv"], _channels=["basic"])
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method="tcp://127.0.0.1:29511",
+        num_worker_threads=1,
+        _transports=["uv"],
+        _channels=["basic"],
+    )
     rpc.init_rpc(str(rank), rank=rank, world_size=2, rpc_backend_options=options)
     return rpc
 
@@ -134,7 +155,8 @@ def with_rpc(ranks: Any, gradient: Any) -> Contestant:
     import torch
 
     server = subprocess.Popen([sys.executable, __file__, "rpc-server"])
-    rpc, ids, pushed, pending = rpc_join(0), scattered(ranks), torch.from_numpy(gradient), []
+    rpc, ids, pushed = rpc_join(0), scattered(ranks), torch.from_numpy(gradient)
+    pending: list[Any] = []
     atexit.register(lambda: (rpc.shutdown(), server.wait()))
     rpc.rpc_sync("1", rpc_create, (gradient.shape[1],))
     out = torch.empty_like(pushed)
@@ -147,7 +169,9 @@ def with_rpc(ranks: Any, gradient: Any) -> Contestant:
     def step(batch: int) -> None:
         places, distinct = map(torch.from_numpy, pandas.factorize(ids[batch]))
         torch.index_select(pull(distinct), 0, places, out=out)
-        sums = torch.zeros(len(distinct), pushed.shape[1]).scatter_add_(0, places[:, None].expand_as(pushed), pushed)
+        sums = torch.zeros(len(distinct), pushed.shape[1]).scatter_add_(
+            0, places[:, None].expand_as(pushed), pushed
+        )
         pending.append(rpc.rpc_async("1", rpc_push, (distinct, sums)))
 
     return step, lambda some: pull(torch.from_numpy(scattered(some))), lambda: resident(server.pid)
@@ -174,8 +198,11 @@ def gradients(dim: int) -> Any:
 
 def throughput(name: str, dim: int) -> None:
     ranks, gradient = draw_ranks(), gradients(dim)
-    step, read, memory = {"shoal": with_shoal, "fbgemm": with_fbgemm, "rpc": with_rpc}[name](ranks, gradient)
-    times, sizes = [], []
+    step, read, memory = {"shoal": with_shoal, "fbgemm": with_fbgemm, "rpc": with_rpc}[name](
+        ranks, gradient
+    )
+    times: list[float] = []
+    sizes = []
     for batch in [*range(BATCHES)] * 2:
         if len(times) in (WARM, BATCHES + WARM):
             sizes.append(memory())
@@ -239,7 +266,11 @@ def resizing() -> None:
     folder = os.environ["SHOAL_SCRATCH"]
 
     def resize(count: int) -> None:
-        subprocess.run(["shoal", "scale", "job", "--local", f"--servers={count}"], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            ["shoal", "scale", "job", "--local", f"--servers={count}"],
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
         has_moved = False
         while True:
             time.sleep(0.1)
@@ -250,14 +281,23 @@ def resizing() -> None:
 
     done = 0
     with ThreadPoolExecutor() as pool:
-        for change, work in [("none", lambda: time.sleep(3)), ("2 → 3", lambda: resize(3)), ("3 → 2", lambda: resize(2))]:
+        for change, work in [
+            ("none", lambda: time.sleep(3)),
+            ("2 → 3", lambda: resize(3)),
+            ("3 → 2", lambda: resize(2)),
+        ]:
             marks, changing = [time.perf_counter()], pool.submit(work)
             while not changing.done():
                 step(done % BATCHES)
                 done, marks = done + 1, [*marks, time.perf_counter()]
             changing.result()
             times = np.diff(marks)[5 * (change == "none") :] * 1e3
-            emit(change=change, seconds=marks[-1] - marks[0], median_ms=np.median(times), most_ms=times.max())
+            emit(
+                change=change,
+                seconds=marks[-1] - marks[0],
+                median_ms=np.median(times),
+                most_ms=times.max(),
+            )
     for batch in range(done % BATCHES, BATCHES):
         step(batch)
     emit(correct=is_right(read(ranks[0, :16]), ranks, gradient, shoal.init().version // BATCHES))
@@ -270,4 +310,5 @@ if __name__ == "__main__":
     elif case in ("shoal", "fbgemm", "rpc"):
         throughput(case, *numbers)
     else:
-        {"cached": cached, "loading": loading, "resizing": resizing}[case](*numbers)
+        cases: list[Callable[..., None]] = [cached, loading, resizing]
+        {it.__name__: it for it in cases}[case](*numbers)

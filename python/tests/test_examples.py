@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -34,3 +35,12 @@ def test_the_fine_tune_has_one_processes_losses_through_a_kill_and_a_resize(job)
     assert [it[1] for it in together.values()] == pytest.approx(
         [it[1] for it in alone.values()], rel=1e-4
     )
+
+
+def test_the_click_model_learns_from_its_tables(job):
+    flags = ["-n", "2", "--servers", "2", "--report=status.json"]
+    done = job.launch([SHOAL, "run", *flags, "--", sys.executable, EXAMPLES / "dlrm.py"])
+    assert done.returncode == 0, done.stdout
+    status = json.loads((job.folder / "status.json").read_text())
+    # The numbers alone give 0.58.
+    assert status["metrics"]["accuracy"] > 0.72 and status["embedding"]["rows"] > 100_000

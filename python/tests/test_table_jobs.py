@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
@@ -18,7 +19,9 @@ def recommender(out, cache_rows):
     torch.manual_seed(0)
     ids = (torch.rand(640, 3) ** 4 * 3000).long()
     data = torch.utils.data.TensorDataset(ids, ids[:, :1].float().sin())
-    users = shoal.torch.Embedding("users", 4, e.Adam(0.01), pretrained=torch.randn(100, 4), cache_rows=cache_rows)
+    users = shoal.torch.Embedding(
+        "users", 4, e.Adam(0.01), pretrained=torch.randn(100, 4), cache_rows=cache_rows
+    )
     bags = shoal.torch.EmbeddingBags({"items": 4}, e.Adagrad(0.1), "mean", cache_rows=cache_rows)
     model = nn.ModuleDict({"bags": bags, "head": nn.Linear(8, 1)})
     trainer = shoal.torch.Trainer(model, torch.optim.SGD(model.parameters(), lr=0.1))
@@ -48,7 +51,10 @@ def test_a_trainer_gives_the_same_bits_with_servers_caches_and_deaths(job):
     output, status = job.run("-n 2 --servers 2", recommender, "stormy", 50, faults=faults)
     assert (status["phase"], status["restarts"]) == ("Succeeded", 3), output
     np.testing.assert_equal(exported("stormy"), calm)
-    assert (np.diff(calm["users.ids"]) > 0).all() and calm["users.weights"].shape == (len(calm["users.ids"]), 4)
+    assert (np.diff(calm["users.ids"]) > 0).all() and calm["users.weights"].shape == (
+        len(calm["users.ids"]),
+        4,
+    )
     # The replacement's first batches were not prefetched, and nearly all the rest were.
     stats = json.loads(next(it for it in output.splitlines() if it.startswith("[0] stats"))[10:])
     assert stats["device_hits"] + stats["host_hits"] > 3 * stats["misses"], output
@@ -92,7 +98,34 @@ def test_movielens_is_learned_alike_wherever_the_rows_are(job):
     (job.folder / "ratings").write_bytes(ratings)
     results = set()
     for flags in ["", "--servers 3"]:
-        output = job.shoal(f"run -n 2 {flags} -- shoal workload recommend --data ratings --cache-rows 60")
+        output = job.shoal(
+            f"run -n 2 {flags} -- shoal workload recommend --data ratings --cache-rows 60"
+        )
         results |= {line for line in output.splitlines() if "held-out" in line}
     [result] = results
     assert float(result.split()[2]) <= 0.94 and "20000 held-out ratings; 943 users" in result
+
+
+def stored_program(steps):
+    """`tables-format-1` is the checkpoint of this program after three steps."""
+    plain = e.Table("plain", 3, e.Adam(0.1), e.Constant(1))
+    picky = e.Table(
+        "picky", 1, e.Adagrad(0.1), e.Constant(1), dtype="f16", admit_after=2, expire_after=3
+    )
+    world = shoal.init()
+    plain.load(np.arange(100, 160), np.ones((60, 3)))
+    for step in range(world.version, steps):
+        for table in plain, picky:
+            table.push([step, step + 1, -1], np.full((3, table.dim), step + 1))
+            table.step()
+        world.checkpoint(None)
+
+
+def test_tables_of_format_1_go_on_as_if_never_stopped(job):
+    exports = []
+    for flags in ["", f"--servers 2 --resume-from {Path(__file__).with_name('tables-format-1')}"]:
+        output = job.passes(flags, stored_program, 4)
+        job.shoal("export job --local --out .")
+        exports.append(safetensors.numpy.load_file(job.folder / "tables.safetensors"))
+    assert "step-3" in output and exports[1]["picky.ids"].tolist() == [-1, 1, 2, 3]
+    np.testing.assert_equal(*exports)

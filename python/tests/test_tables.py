@@ -28,7 +28,9 @@ def ftrl(weights, gradient, state, _):
     a = state.get("a", torch.full_like(weights, 0.1))
     state["a"] = a + gradient**2
     z = state["z"] = state.get("z", 0) + gradient - weights * (state["a"].sqrt() - a.sqrt()) / 0.1
-    return torch.where(z.abs() <= 0.5, 0, (z.sign() * 0.5 - z) / (state["a"].sqrt() / 0.1 + 2 * 0.2))
+    return torch.where(
+        z.abs() <= 0.5, 0, (z.sign() * 0.5 - z) / (state["a"].sqrt() / 0.1 + 2 * 0.2)
+    )
 
 
 def pytorchs(kind, **settings):
@@ -56,7 +58,10 @@ REFERENCES = [
     (e.Adagrad(0.1), pytorchs(torch.optim.Adagrad)),
     (e.Adagrad(0.1, **ADAGRAD), pytorchs(torch.optim.Adagrad, **ADAGRAD)),
     (e.RowWiseAdagrad(0.1), row_wise_adagrad),
-    (e.Adam(0.1, eps=0.01, weight_decay=0.1), pytorchs(torch.optim.Adam, eps=0.01, weight_decay=0.1)),
+    (
+        e.Adam(0.1, eps=0.01, weight_decay=0.1),
+        pytorchs(torch.optim.Adam, eps=0.01, weight_decay=0.1),
+    ),
     (e.LazyAdam(0.1, eps=0.01), pytorchs(torch.optim.SparseAdam, eps=0.01)),
     (e.AdamW(0.1), pytorchs(torch.optim.AdamW)),
     (e.FTRL(0.1, l1=0.5, l2=0.2), ftrl),
@@ -110,8 +115,16 @@ def test_a_new_row_depends_only_on_the_name_the_seed_and_all_64_bits():
     assert (rows[1] == np.float32([2.8865724, -0.46585116, -0.3857331, 0.6178054])).all()
     again = e.Table("pinned", 4, e.SGD(), e.Normal(), seed=7).lookup(torch.tensor([[-1], [1]]))
     assert again.tolist() == [[rows[3].tolist()], [rows[1].tolist()]]
-    normal, uniform = (table(init=it).lookup(np.arange(9999)) for it in [e.Normal(3, 2), e.Uniform(-1, 5)])
-    assert [normal.mean(), normal.std(), uniform.min(), uniform.max(), uniform.mean()] == pytest.approx([3, 2, -1, 5, 2], abs=0.03)
+    normal, uniform = (
+        table(init=it).lookup(np.arange(9999)) for it in [e.Normal(3, 2), e.Uniform(-1, 5)]
+    )
+    assert [
+        normal.mean(),
+        normal.std(),
+        uniform.min(),
+        uniform.max(),
+        uniform.mean(),
+    ] == pytest.approx([3, 2, -1, 5, 2], abs=0.03)
 
 
 def test_only_lookups_that_insert_make_rows():
@@ -150,14 +163,22 @@ def test_bad_input_is_named_and_changes_no_row():
         (lambda: ours.lookup([3, -1]), ValueError, "id -1 is outside"),
         (lambda: ours.lookup([1.0]), TypeError, "must be integers"),
         (lambda: ours.load([1, 2], ones * np.inf), ValueError, "not finite"),
-        (lambda: e.Table(ours.name, 3, e.SGD()), ValueError, "made with dim 2, and cannot be opened with 3"),
+        (
+            lambda: e.Table(ours.name, 3, e.SGD()),
+            ValueError,
+            "made with dim 2, and cannot be opened with 3",
+        ),
         (lambda: e.Table(ours.name, 2, e.Adam(), vocabulary=10), ValueError, "made with optimizer"),
         (lambda: table(dim=0), ValueError, "dim must be"),
         (lambda: table(dim=-1), ValueError, "dim: invalid value"),
         (lambda: table(e.Adam(betas=(1, 0))), ValueError, "betas must be"),
         (lambda: table(torch.optim.SGD), TypeError, "shoal.embedding"),
         (lambda: table(e.SGD(-1)).step(), ValueError, "learning rate is -1"),
-        (lambda: ([ours.push([1, 2], ones * 3e38) for _ in "ab"], ours.step()), shoal.Error, "a sum of its gradients"),
+        (
+            lambda: ([ours.push([1, 2], ones * 3e38) for _ in "ab"], ours.step()),
+            shoal.Error,
+            "a sum of its gradients",
+        ),
     ]:
         with pytest.raises(error, match=words):
             call()
@@ -169,16 +190,34 @@ def test_bad_input_is_named_and_changes_no_row():
 def test_bags_match_pytorchs_with_their_gradients(mode):
     torch.manual_seed(0)
     names, start = list(itertools.islice(NAMES, 5)), torch.randn(ROWS, DIM)
-    ours = shoal.torch.EmbeddingBags(dict.fromkeys(names, DIM), e.SGD(1.0), mode, pretrained=dict.fromkeys(names, start))
+    ours = shoal.torch.EmbeddingBags(
+        dict.fromkeys(names, DIM), e.SGD(1.0), mode, pretrained=dict.fromkeys(names, start)
+    )
     ids, offsets, weights = torch.randint(ROWS, (12,)), torch.tensor([0, 0, 5, 12]), torch.rand(12)
     learned = weights.clone().requires_grad_()
-    fields = [ids, ids.view(4, 3), (ids.int(), offsets), (ids, offsets, weights), (ids, offsets, learned)]
+    fields = [
+        ids,
+        ids.view(4, 3),
+        (ids.int(), offsets),
+        (ids, offsets, weights),
+        (ids, offsets, learned),
+    ]
     found = ours(dict(zip(names, fields, strict=True)))
     sum(rows.square().sum() for rows in found.values()).backward()
     ours.step()
-    for name, starts, scale in zip(names, [torch.arange(12), torch.arange(0, 12, 3), *[offsets] * 3], [None] * 3 + [weights] * 2, strict=True):
-        rows, scale = start.clone().requires_grad_(), scale if scale is None else scale.clone().requires_grad_()
-        expected = nn.functional.embedding_bag(ids, rows, starts, mode="sum", per_sample_weights=scale)
+    for name, starts, scale in zip(
+        names,
+        [torch.arange(12), torch.arange(0, 12, 3), *[offsets] * 3],
+        [None] * 3 + [weights] * 2,
+        strict=True,
+    ):
+        rows, scale = (
+            start.clone().requires_grad_(),
+            scale if scale is None else scale.clone().requires_grad_(),
+        )
+        expected = nn.functional.embedding_bag(
+            ids, rows, starts, mode="sum", per_sample_weights=scale
+        )
         if mode == "mean":
             expected = expected / starts.diff(append=torch.tensor([12])).clamp(min=1)[:, None]
         expected.square().sum().backward()
@@ -200,16 +239,30 @@ def test_eval_inserts_nothing_and_a_copy_reads_the_same_table():
 
 def test_the_trainer_gives_tables_and_hosted_parameters_a_plain_loops_updates():
     torch.manual_seed(0)
-    rows, head = nn.Embedding(ROWS, 4, sparse=True), nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 1))
+    rows, head = (
+        nn.Embedding(ROWS, 4, sparse=True),
+        nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 1)),
+    )
     ours = nn.Sequential(
-        shoal.torch.Embedding(next(NAMES), 4, e.Adagrad(0.1), pretrained=rows.weight.detach().clone()),
+        shoal.torch.Embedding(
+            next(NAMES), 4, e.Adagrad(0.1), pretrained=rows.weight.detach().clone()
+        ),
         shoal.torch.Hosted(next(NAMES), copy.deepcopy(head[:2]), e.AdamW(0.05)),
         copy.deepcopy(head[2]),
     )
-    theirs = [torch.optim.Adagrad(rows.parameters(), 0.1), torch.optim.AdamW(head[0].parameters(), 0.05), torch.optim.SGD(head[2].parameters(), 0.1)]
+    theirs = [
+        torch.optim.Adagrad(rows.parameters(), 0.1),
+        torch.optim.AdamW(head[0].parameters(), 0.05),
+        torch.optim.SGD(head[2].parameters(), 0.1),
+    ]
     scaler = torch.amp.GradScaler("cpu", 2.0**10)
-    trainer, batch = shoal.torch.Trainer(ours, torch.optim.SGD(ours.parameters(), 0.1), scaler=scaler), []
-    for (ids,) in trainer.batches(torch.utils.data.TensorDataset(torch.randint(ROWS, (50,))), 16, epochs=3, micro_batch_size=5):
+    trainer, batch = (
+        shoal.torch.Trainer(ours, torch.optim.SGD(ours.parameters(), 0.1), scaler=scaler),
+        [],
+    )
+    for (ids,) in trainer.batches(
+        torch.utils.data.TensorDataset(torch.randint(ROWS, (50,))), 16, epochs=3, micro_batch_size=5
+    ):
         is_wild, kept = trainer.steps == 4, ids[ids % 3 > 0]
         found = ours[0](kept)
         found.register_hook(lambda gradient, is_wild=is_wild: gradient / (not is_wild))

@@ -6,6 +6,7 @@ mod monitoring;
 mod pytorch;
 mod recovery;
 mod storage;
+mod tables;
 
 use serde_json::{Value, json};
 use shoal_e2e::cluster::{Job, Namespace};
@@ -39,6 +40,15 @@ fn endless_with(namespace: &Namespace, spec: Value) -> Job<'_> {
     }]);
     let job = namespace.submit("train", spec, pod);
     job.await_training(replicas);
+    job
+}
+
+/// Like [`endless`], with two workers that cache rows of tables on `servers`. It needs the claim.
+fn recommending(namespace: &Namespace, servers: u32) -> Job<'_> {
+    let spec = json!({"workers": {"replicas": 2}, "embedding": {"servers": servers}, "storage": {"claimName": "data"}});
+    let command = "shoal workload recommend --epochs=10000 --pause-ms=20 --cache-rows=50";
+    let job = namespace.submit("ratings", spec, running(&Vec::from_iter(command.split(' '))));
+    job.await_training(2);
     job
 }
 

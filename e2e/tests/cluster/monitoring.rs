@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use shoal_e2e::cluster::{Background, Namespace, output};
 use shoal_e2e::{GARBAGE, send_garbage, until};
 
-use crate::{endless, endless_with};
+use crate::{endless, endless_with, recommending};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -48,6 +48,7 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
         &namespace,
         json!({"workers": {"replicas": 2}, "storage": {"claimName": "data"}}),
     );
+    recommending(&namespace, 1);
     // A series' first increase is invisible to rate(), so etcd is given more to do.
     namespace.shell(&job.pod_names()[0], "kill -9 -1").unwrap();
     let installed = system.get("configmap -l grafana_dashboard=1");
@@ -71,9 +72,9 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
     until("accuracy", || {
         values(&format!("shoal_job_metric{{{ours}, metric=\"accuracy\"}} > 0.9")).len() == 1
     });
-    until("the restart", || values(&format!("shoal_job_restarts_total{{{ours}}}")) == [1.0]);
+    until("the restart", || values(&format!("sum(shoal_job_restarts_total{{{ours}}})")) == [1.0]);
 
-    namespace.kubectl("delete trainingjob train");
+    namespace.kubectl("delete trainingjob train ratings");
     until("its series to go", || values(&format!("{{{ours}}}")).is_empty());
 }
 

@@ -237,11 +237,12 @@ fn a_table_of_four_times_the_budget_trains_moves_and_is_saved_within_it() {
         .map(|pid| fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid())))
         .collect::<Result<Vec<_>, _>>()
     {
-        let peak = |status: &String| {
-            status.lines().find_map(|line| {
-                line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse().ok()
-            })
+        let kib = |status: &str, field| -> Option<u64> {
+            let line = status.lines().find_map(|line| line.strip_prefix(field))?;
+            line.trim().strip_suffix(" kB")?.parse().ok()
         };
+        // The code of a release build takes 14 MiB, and that of this one far more.
+        let peak = |status| Some(kib(status, "VmHWM:")? - kib(status, "RssFile:")? + (14 << 10));
         peaks
             .iter_mut()
             .zip(&status)
@@ -265,13 +266,13 @@ fn a_full_server_refuses_by_name_and_one_that_is_nearly_full_gets_company() {
         .fails_with("cannot add rows to table \"plain\"");
     assert!(status["message"].as_str().unwrap().contains("is full, in pod probe-server-0"));
 
-    let run = start(spec(1, 3), "", "-- --dim=64 --load=19000 --ids=100");
+    let run = start(spec(1, 3), "", "-- --dim=64 --load=15500 --ids=100");
     assert_eq!(await_settled(&run, 2, 1)["embedding"]["servers"], 2);
     run.shoal("scale probe --local --servers 2").unwrap();
     run.await_status("the new number", |status| status["embedding"]["specifiedServers"] == 2);
     assert_eq!(finishes(run).0["embedding"]["servers"], 2);
 
-    let run = start(spec(3, 3), "", "-- --dim=64 --load=30000 --ids=100");
+    let run = start(spec(3, 3), "", "-- --dim=64 --load=24000 --ids=100");
     await_settled(&run, 3, 1);
     run.shoal("scale probe --local --servers 1").unwrap();
     run.await_status("the refusal", |status| {

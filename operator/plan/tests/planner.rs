@@ -3,8 +3,8 @@ use std::collections::BTreeSet;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use shoal_control::{Crash, Failure, Outcome, View, Waiting};
-use shoal_core::Role;
 use shoal_core::env::ControlAddress;
+use shoal_core::{Figure, Role};
 use shoal_crds::{Phase, TrainingJob};
 use shoal_plan::render::{self, Site};
 use shoal_plan::{NewPod, Plan, Pod, PodState, Refusal, Seen, names, needs_control, plan, roster};
@@ -291,5 +291,23 @@ fn the_longest_names_are_shortened_and_stay_distinct() {
     };
     for (one, other) in named('x').iter().zip(named('y')) {
         assert!(one.len() <= 63 && *one != other && !one.contains(".-"), "{one}");
+    }
+}
+
+#[test]
+fn servers_have_seats_of_their_own_and_one_is_added_at_a_time_up_to_the_most() {
+    let mut job = job(1);
+    job.spec.embedding = serde_json::from_value(json!({"servers": 1, "maxServers": 2})).unwrap();
+    let seats = |plan: &Plan| Vec::from_iter(plan.create.iter().map(|pod| pod.seat));
+    assert_eq!(
+        seats(&plan_at(0, &job, &[], View::default())),
+        [(Role::Server, 0), (Role::Worker, 0)]
+    );
+    for (holding, fullest, wanted) in [(1, 700, 1), (1, 900, 2), (1, 900, 2), (2, 900, 2)] {
+        let mut view = running(&pods(1));
+        (view.tables.figures[Figure::Servers], view.tables.figures[Figure::Fullest]) =
+            (holding, fullest);
+        job.status = Some(plan_at(9, &job, &pods(1), view).status);
+        assert_eq!(job.servers(), wanted);
     }
 }

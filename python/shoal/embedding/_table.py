@@ -46,7 +46,9 @@ class Table:
         dense: bool = False,
     ) -> None:
         if not isinstance(optimizer, Optimizer) or not isinstance(init, Init):
-            raise TypeError("optimizer and init come from shoal.embedding, as Adagrad() and Normal() do")
+            raise TypeError(
+                "optimizer and init come from shoal.embedding, as Adagrad() and Normal() do"
+            )
         kind = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         if kind not in ("float32", "float16", "f32", "f16"):
             raise ValueError(f"a table's dtype is float32 or float16, not {kind}")
@@ -119,13 +121,19 @@ class Table:
 
     def _rows(self, ids: Any, rows: Any, what: str) -> Any:
         array = as_floats(rows)
-        if array.shape not in (wanted := (*ids.shape, self.dim), (ids.size, self.dim)) and (ids.size or array.size):
-            raise ValueError(f'table "{self.name}": the {what} have shape {array.shape}, not {wanted}')
+        if array.shape not in (wanted := (*ids.shape, self.dim), (ids.size, self.dim)) and (
+            ids.size or array.size
+        ):
+            raise ValueError(
+                f'table "{self.name}": the {what} have shape {array.shape}, not {wanted}'
+            )
         return array
 
 
 def step_together(tables: list[Table], factor: float) -> None:
-    rates = [(it._table, float(lr(it.steps) if callable(lr := it.optimizer.lr) else lr)) for it in tables]
+    rates = [
+        (it._table, float(lr(it.steps) if callable(lr := it.optimizer.lr) else lr)) for it in tables
+    ]
     tables[0]._tables.step(rates, factor)
 
 
@@ -136,10 +144,16 @@ def as_ids(ids: Any) -> Any:
         # NumPy would round a list that has both small ids and ones from 2**63.
         items = numpy.asarray(ids, object)
         if all(isinstance(it, int | numpy.integer) and -(2**63) <= it < 2**64 for it in items.flat):
-            array = numpy.array([int(it) % 2**64 for it in items.flat], numpy.uint64).reshape(items.shape)
+            array = numpy.array([int(it) % 2**64 for it in items.flat], numpy.uint64).reshape(
+                items.shape
+            )
     if array.dtype.kind not in "iu":
         raise TypeError(f"ids must be integers of up to 64 bits, not {array.dtype}")
-    return array.view(numpy.int64) if array.dtype == numpy.uint64 else array.astype(numpy.int64, copy=False)
+    return (
+        array.view(numpy.int64)
+        if array.dtype == numpy.uint64
+        else array.astype(numpy.int64, copy=False)
+    )
 
 
 def as_floats(values: Any) -> Any:

@@ -34,19 +34,25 @@ class Ask(NamedTuple):
 class Sparse(nn.Module):
     """Its tables are opened on first use, because that joins the job."""
 
-    def __init__(self, tables: dict[str, dict[str, Any]], pretrained: Mapping[str, Any], freeze: bool) -> None:
+    def __init__(
+        self, tables: dict[str, dict[str, Any]], pretrained: Mapping[str, Any], freeze: bool
+    ) -> None:
         super().__init__()
         self.freeze = freeze
         self._settings, self._pretrained = tables, dict(pretrained)
         self._tables: dict[str, Table] = {}
         self._gradients: list[tuple[Table, Any, torch.Tensor]] = []
         if unknown := self._pretrained.keys() - tables.keys():
-            raise ValueError(f"there are pretrained rows for {min(unknown)!r}, which is not a table here")
+            raise ValueError(
+                f"there are pretrained rows for {min(unknown)!r}, which is not a table here"
+            )
         MODULES.add(self)
 
     @property
     def tables(self) -> dict[str, Table]:
-        self._tables = self._tables or {name: Table(name, **it) for name, it in self._settings.items()}
+        self._tables = self._tables or {
+            name: Table(name, **it) for name, it in self._settings.items()
+        }
         return self._tables
 
     def step(self) -> None:
@@ -62,7 +68,7 @@ class Sparse(nn.Module):
         return self.__dict__ | {"_tables": {}, "_gradients": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         MODULES.add(self)
 
     def _load(self) -> None:
@@ -91,7 +97,7 @@ class Sparse(nn.Module):
             weights = None if weights is None else as_floats(weights).copy()
             queries.append(table._query(as_ids(ids).copy(), offsets, weights, mean))
         anchor = torch.empty(0, requires_grad=not self.freeze)
-        return _Lookup.apply(anchor, self, tables, queries)  # type: ignore[no-untyped-call,no-any-return]
+        return _Lookup.apply(anchor, self, tables, queries)  # type: ignore[no-any-return]
 
     def _read(self, tables: list[Table], queries: list[Any]) -> list[torch.Tensor]:
         shapes = [
@@ -101,7 +107,11 @@ class Sparse(nn.Module):
         try:
             if not Hooks.will_redo():
                 self._load()
-            found = tables[0]._tables.lookup(queries, self.training and not self.freeze) if tables else []
+            found = (
+                tables[0]._tables.lookup(queries, self.training and not self.freeze)
+                if tables
+                else []
+            )
         except _native.MembershipChanged:
             if not Hooks.will_redo():
                 raise
@@ -114,7 +124,9 @@ class Sparse(nn.Module):
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, _: torch.Tensor, module: Sparse, tables: list[Table], queries: list[Any]) -> Any:
+    def forward(
+        context: Any, _: torch.Tensor, module: Sparse, tables: list[Table], queries: list[Any]
+    ) -> Any:
         context.asked = module, tables, queries
         context.set_materialize_grads(False)
         return tuple(module._read(tables, queries))
@@ -122,7 +134,9 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[None, ...]:
         module, tables, queries = context.asked
-        module._gradients += [it for it in zip(tables, queries, gradients, strict=True) if it[2] is not None]
+        module._gradients += [
+            it for it in zip(tables, queries, gradients, strict=True) if it[2] is not None
+        ]
         return None, None, None, None
 
 
@@ -133,7 +147,14 @@ class Embedding(Sparse):
     """
 
     def __init__(
-        self, name: str, dim: int, optimizer: Optimizer, *, pretrained: Any = None, freeze: bool = False, **options: Any
+        self,
+        name: str,
+        dim: int,
+        optimizer: Optimizer,
+        *,
+        pretrained: Any = None,
+        freeze: bool = False,
+        **options: Any,
     ) -> None:
         settings = {"dim": dim, "optimizer": optimizer, **options}
         super().__init__({name: settings}, {} if pretrained is None else {name: pretrained}, freeze)
@@ -162,7 +183,9 @@ class EmbeddingBags(Sparse):
     ) -> None:
         if mode not in ("sum", "mean"):
             raise ValueError(f"mode is 'sum' or 'mean', not {mode!r}")
-        settings = {name: {"dim": dim, "optimizer": optimizer, **options} for name, dim in dims.items()}
+        settings = {
+            name: {"dim": dim, "optimizer": optimizer, **options} for name, dim in dims.items()
+        }
         super().__init__(settings, pretrained or {}, freeze)
         self.mode = mode
 
@@ -172,11 +195,18 @@ class EmbeddingBags(Sparse):
         With no offsets, ids of one dimension are a bag each, and those of two a bag for each row.
         """
         if unknown := fields.keys() - self._settings.keys():
-            raise ValueError(f"{min(unknown)!r} is not among the tables: {', '.join(self._settings)}")
-        asks = [self._ask(name, *(it if isinstance(it, tuple | list) else [it])) for name, it in fields.items()]
+            raise ValueError(
+                f"{min(unknown)!r} is not among the tables: {', '.join(self._settings)}"
+            )
+        asks = [
+            self._ask(name, *(it if isinstance(it, tuple | list) else [it]))
+            for name, it in fields.items()
+        ]
         # Weights that are learned need each id's own row.
         is_learned = [ask.weights is not None and ask.weights.requires_grad for ask in asks]
-        plain = [Ask(ask.name, ask.ids) if it else ask for ask, it in zip(asks, is_learned, strict=True)]
+        plain = [
+            Ask(ask.name, ask.ids) if it else ask for ask, it in zip(asks, is_learned, strict=True)
+        ]
         return {
             ask.name: _pooled(rows, ask) if it else rows
             for ask, it, rows in zip(asks, is_learned, self._look_up(plain), strict=True)
@@ -186,7 +216,9 @@ class EmbeddingBags(Sparse):
         if ids.ndim not in ((1, 2) if offsets is None else (1,)):
             raise ValueError(f"{name}: ids have one dimension, or two and no offsets")
         if weights is not None and weights.shape != ids.shape:
-            raise ValueError(f"{name}: the weights have shape {tuple(weights.shape)}, not the ids' {tuple(ids.shape)}")
+            raise ValueError(
+                f"{name}: the weights have shape {tuple(weights.shape)}, not the ids' {tuple(ids.shape)}"
+            )
         if offsets is None and (ids.ndim == 2 or weights is not None):
             offsets = torch.arange(len(ids)) * (ids.shape[1] if ids.ndim == 2 else 1)
         return Ask(name, ids, offsets, weights, self.mode == "mean")
@@ -195,7 +227,11 @@ class EmbeddingBags(Sparse):
 def _pooled(rows: torch.Tensor, ask: Ask) -> torch.Tensor:
     offsets, count = torch.as_tensor(ask.offsets).long(), ask.ids.numel()
     sums = nn.functional.embedding_bag(
-        torch.arange(count), rows.flatten(0, -2), offsets, mode="sum", per_sample_weights=ask.weights.flatten().float()
+        torch.arange(count),
+        rows.flatten(0, -2),
+        offsets,
+        mode="sum",
+        per_sample_weights=ask.weights.flatten().float(),
     )
     sizes = offsets.diff(append=torch.tensor([count])).clamp(min=1)
     return sums / sizes[:, None] if ask.mean else sums
@@ -210,10 +246,16 @@ class Hosted(Sparse):
     def __init__(self, name: str, module: nn.Module, optimizer: Optimizer) -> None:
         moved = {it: f"{name}.{path}" for path, it in module.named_parameters() if it.requires_grad}
         rows = {
-            table: it.detach().reshape(len(it) if it.ndim > 1 else 1, -1) for it, table in moved.items()
+            table: it.detach().reshape(len(it) if it.ndim > 1 else 1, -1)
+            for it, table in moved.items()
         }
         settings = {
-            table: {"dim": it.shape[1], "optimizer": optimizer, "vocabulary": len(it), "dense": True}
+            table: {
+                "dim": it.shape[1],
+                "optimizer": optimizer,
+                "vocabulary": len(it),
+                "dense": True,
+            }
             for table, it in rows.items()
         }
         super().__init__(settings, rows, freeze=False)

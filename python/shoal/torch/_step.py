@@ -53,11 +53,20 @@ class Step:
         flags = self._gradients.reduce()
         is_spoiled |= self._gradients.is_spoiled
         has_news = not self._sums.keys() <= set(names)
-        head = [self._weight, is_spoiled, has_news, self._buffers.have_changed(), self._tables.has_overflowed]
+        head = [
+            self._weight,
+            is_spoiled,
+            has_news,
+            self._buffers.have_changed(),
+            self._tables.has_overflowed,
+        ]
         tally = numpy.array([*head, *flags, *self._metric_sums(names)], numpy.float64)
         world.allreduce(tally)
         self._weight, spoiled, news, changed, self._overflows = tally[: len(head)].tolist()
-        self._flags, sums = tally[len(head) :][: len(flags)].tolist(), tally[len(head) + len(flags) :]
+        self._flags, sums = (
+            tally[len(head) :][: len(flags)].tolist(),
+            tally[len(head) + len(flags) :],
+        )
         if spoiled:
             return False
         if news:
@@ -65,7 +74,12 @@ class Step:
             world.allreduce(sums := numpy.array(self._metric_sums(names)))
         if changed:
             self._buffers.share(world)
-        if self._tables and self._weight > 0 and not self._overflows and (not self._is_scaled or self._gradients.are_finite()):
+        if (
+            self._tables
+            and self._weight > 0
+            and not self._overflows
+            and (not self._is_scaled or self._gradients.are_finite())
+        ):
             scale = self._parts.scaler.get_scale() if self._is_scaled else 1
             self._tables.step(self._batch / self._weight / scale)
         self._parts.metric_names = names

@@ -102,10 +102,16 @@ class Lookahead:
         if not isinstance(ids, torch.Tensor) or not ids.numel():
             return
         for index, leaf in enumerate(self._leaves):
-            if not isinstance(leaf, torch.Tensor) or leaf.dtype != ids.dtype or not leaf.is_contiguous():
+            if (
+                not isinstance(leaf, torch.Tensor)
+                or leaf.dtype != ids.dtype
+                or not leaf.is_contiguous()
+            ):
                 continue
             offset = (ids.data_ptr() - leaf.data_ptr()) // ids.element_size()
-            last = offset + sum((size - 1) * stride for size, stride in zip(ids.shape, ids.stride(), strict=True))
+            last = offset + sum(
+                (size - 1) * stride for size, stride in zip(ids.shape, ids.stride(), strict=True)
+            )
             if offset >= 0 and last < leaf.numel():
                 is_whole = ids.numel() == leaf.numel() and ids.is_contiguous()
                 part = (leaf.shape, leaf.stride()), ids.shape, ids.stride(), offset
@@ -113,7 +119,9 @@ class Lookahead:
 
 
 def _prefetch(views: list[_View], leaves: list[Any]) -> None:
-    queries = [view.table._query(as_ids(ids)) for view in views if (ids := view.ids(leaves)) is not None]
+    queries = [
+        view.table._query(as_ids(ids)) for view in views if (ids := view.ids(leaves)) is not None
+    ]
     # An id that is wrong is for its own step to report.
     with contextlib.suppress(ValueError):
         views[0].table._tables.prefetch(queries)

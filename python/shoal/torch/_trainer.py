@@ -253,7 +253,9 @@ class Trainer:
                 _current._gradients.close()
                 _current._gradients = None
             _current, self._joined = self, (world, _native.Session(world._world, self._parts))
-            Hooks.will_redo = lambda: self._is_sharing or (self._step is not None and not self._was_left)
+            Hooks.will_redo = lambda: (
+                self._is_sharing or (self._step is not None and not self._was_left)
+            )
             world._finish = lambda: self._settle()[1].finish()
         return self._joined
 

@@ -168,6 +168,9 @@ impl<'a> Packer<'a> {
         if heads.is_empty() {
             return Ok(());
         }
+        if self.tensors.contains_key(&names(key, shard)[0]) {
+            self.flush()?;
+        }
         self.bytes += heads.len() + records.len();
         self.shards.add(shard);
         let heads = Tensor { dtype: Dtype::U64, shape: vec![heads.len() / 16, 2], data: heads };

@@ -1,5 +1,6 @@
 //! Every table is cut into the same shards, by a hash of the id. Checkpoints rely on it.
 
+use std::num::NonZero;
 use std::ops::{BitAnd, BitOr, Range, Sub};
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,25 @@ pub const SHARDS: usize = 256;
 #[inline]
 pub fn shard_of(id: u64) -> usize {
     (mix(id) >> 56) as usize
+}
+
+/// One of so many equal parts of a shard, which may be too large to handle at once.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct Slice {
+    pub index: u64,
+    pub of: NonZero<u64>,
+}
+
+impl Slice {
+    pub const WHOLE: Self = Self { index: 0, of: NonZero::<u64>::MIN };
+
+    pub fn has(self, id: u64) -> bool {
+        self.of.get() == 1 || mix(id) % self.of == self.index
+    }
+
+    pub fn next(self) -> Option<Self> {
+        (self.index < self.of.get() - 1).then(|| Self { index: self.index + 1, ..self })
+    }
 }
 
 /// Where the ids of those `shards` are among `ids`, which are in order of shard.

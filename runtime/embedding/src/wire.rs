@@ -15,7 +15,7 @@ use crate::buffer::Buffer;
 use crate::catalog::{Catalog, Part};
 use crate::ledger::{Mark, Position};
 use crate::remote::Placement;
-use crate::shards::Shards;
+use crate::shards::{Shards, Slice};
 use crate::store::{Floors, Refusal, Share, Usage};
 
 const HEAD_BYTES: usize = 256 << 20;
@@ -61,8 +61,9 @@ pub enum Task {
     Fetch(Shards, Arc<Placement>),
     /// Bring those that have arrived up to date, and hold them.
     Adopt,
-    /// A parcel for each table. Without floors it is everything, from any tick of the epoch.
-    Give(Shards, Option<Floors>),
+    /// A parcel for each table. Without floors it is from any tick of the epoch. Without a slice it
+    /// is the first of those that the server chooses.
+    Give(Shards, Option<Slice>, Option<Floors>),
 }
 
 #[derive(Deserialize, Serialize)]
@@ -73,7 +74,7 @@ pub enum Answer {
     Staged(Load),
     Saved(Vec<Part>),
     /// The settings and the clock for each parcel.
-    Given(Vec<(Arc<Settings>, u32)>),
+    Given(Slice, Vec<(Arc<Settings>, u32)>),
 }
 
 pub type Reply = Result<Answer, Refusal>;

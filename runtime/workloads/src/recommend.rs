@@ -138,7 +138,7 @@ fn fit(
             let rmse = evaluate(world, tables, &both, test)?;
             if rank == 0 {
                 world.print(format_args!(
-                    "pass {} of {epochs}: rmse {rmse:.4}",
+                    "pass {} of {epochs}: rmse {rmse:.6}",
                     (step + 1) / plan.steps_per_pass()
                 ));
             }

@@ -86,9 +86,8 @@ fn fill(links: &mut Links, at: &Position, batches: &[Announced]) {
             (Batch::new(view(&upcoming.ids)), Vec::new(), Vec::new());
         for ids in batch.distinct().chunks(CHUNK) {
             let mut tiers = tiers.lock();
-            for &id in ids {
-                let place =
-                    tiers.find(id, Place::NOWHERE).map(|place| tiers.pin(place, upcoming.ticket));
+            for (&id, hint) in ids.iter().zip(tiers.find_all(ids)) {
+                let place = tiers.find(id, hint).map(|place| tiers.pin(place, upcoming.ticket));
                 missing.extend(place.is_none().then_some(id));
                 places.push(place.unwrap_or(Place::NOWHERE));
             }

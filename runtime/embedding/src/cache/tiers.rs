@@ -3,14 +3,13 @@
 //! Every batch has a ticket, and a row that a batch needs is *pinned* until that batch's turn has
 //! passed. The servers have every update, so a row that falls out of the host tier is just dropped.
 
-use hashbrown::HashMap;
-
 use crate::change::Change;
 use crate::rules::{Head, Rules};
-use crate::store::Blocks;
+use crate::store::{Blocks, Index};
 
 /// The host tier has this many times the device tier's rows.
 pub const HOST_FACTOR: usize = 10;
+const AHEAD: usize = 12;
 const HOST_BIT: u32 = 1 << 31;
 
 /// A tier and a slot in it.
@@ -55,7 +54,8 @@ struct Tier {
 }
 
 pub struct Tiers {
-    places: HashMap<u64, Place>,
+    /// A head's state is the complement of its place.
+    places: Index,
     /// The device's, and the host's.
     tiers: [Tier; 2],
     /// The ticket of the batch whose turn it is.
@@ -101,7 +101,7 @@ impl Tiers {
             jammed: None,
         };
         let tiers = [device_rows, device_rows.saturating_mul(HOST_FACTOR)].map(tier);
-        Self { places: HashMap::new(), tiers, turn: 0, swaps: 0 }
+        Self { places: Index::new(), tiers, turn: 0, swaps: 0 }
     }
 
     /// `hint` is where the row last was.
@@ -111,8 +111,23 @@ impl Tiers {
         if slot.is_some_and(|slot| slot.is_taken && slot.head.id == id) {
             Some(hint)
         } else {
-            self.places.get(&id).copied()
+            self.places.get(id).map(|head| Place(!head.state))
         }
+    }
+
+    /// For each id, with the waits for memory overlapped.
+    pub fn find_all(&self, ids: &[u64]) -> Vec<Place> {
+        let find = |(at, &id): (usize, &u64)| {
+            ids.get(at + AHEAD).inspect(|&&id| self.places.prefetch(id));
+            let place = self.find(id, Place::NOWHERE).unwrap_or(Place::NOWHERE);
+            self.prefetch(place);
+            place
+        };
+        ids.iter().enumerate().map(find).collect()
+    }
+
+    fn note(places: &mut Index, id: u64, place: Place) {
+        places.set(id, |_| Head { id, stamp: 0, state: !place.0 });
     }
 
     #[inline]
@@ -147,7 +162,7 @@ impl Tiers {
 
     /// Takes a row from the servers, pinned for `ticket`. With no ticket, it only warms the host tier.
     pub fn insert(&mut self, head: Head, record: &[f32], ticket: Option<u64>) -> Option<Place> {
-        if let Some(&place) = self.places.get(&head.id) {
+        if let Some(place) = self.find(head.id, Place::NOWHERE) {
             return Some(ticket.map_or(place, |ticket| self.pin(place, ticket)));
         }
         let on_device = ticket.and_then(|_| self.tiers[0].victim(self.turn)).map(Place);
@@ -172,7 +187,7 @@ impl Tiers {
         if head.is_row() {
             self.tiers[place.tier()].records.get_mut(place.slot()).copy_from_slice(record);
         }
-        self.places.insert(head.id, place);
+        Self::note(&mut self.places, head.id, place);
         Some(place)
     }
 
@@ -180,7 +195,7 @@ impl Tiers {
         let slot = self.slot(place);
         if std::mem::take(&mut slot.is_taken) {
             let id = slot.head.id;
-            self.places.remove(&id);
+            self.places.remove(id);
         }
     }
 
@@ -195,7 +210,7 @@ impl Tiers {
         for (slot, place) in
             [(&*above, device), (&*below, host)].into_iter().filter(|(slot, _)| slot.is_taken)
         {
-            self.places.insert(slot.head.id, place);
+            Self::note(&mut self.places, slot.head.id, place);
             self.swaps += 1;
         }
         lower.free.extend((!below.is_taken).then_some(host.slot()));
@@ -203,13 +218,13 @@ impl Tiers {
 
     /// Does to the rows that it has what the servers do to theirs.
     pub fn apply(&mut self, rules: &Rules<'_>, change: &Change) {
-        let pushed = change.ids().iter().zip(change.values().chunks(rules.settings.dim).map(Some));
-        let all = pushed.chain(change.births().iter().map(|id| (id, None)));
-        let present: Vec<_> =
-            all.filter_map(|(id, values)| Some((*self.places.get(id)?, values))).collect();
+        let values = change.values().chunks(rules.settings.dim).map(Some);
+        let pushed = self.find_all(change.ids()).into_iter().zip(values);
+        let born = self.find_all(change.births()).into_iter().map(|place| (place, None));
+        let present: Vec<_> = pushed.chain(born).filter(|it| it.0 != Place::NOWHERE).collect();
         let mut scratch = Vec::new();
         for (at, &(place, values)) in present.iter().enumerate() {
-            if let Some(&(ahead, _)) = present.get(at + 12) {
+            if let Some(&(ahead, _)) = present.get(at + AHEAD) {
                 self.prefetch(ahead);
                 shoal_tensor::prefetch(self.tiers[ahead.tier()].records.get(ahead.slot()));
             }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::{Server, check};
 use crate::ledger::Position;
 use crate::remote::{Links, Manner, Placement, parcels};
-use crate::shards::Shards;
+use crate::shards::{Shards, Slice};
 use crate::store::{Floors, Refusal};
 use crate::wire::{Answer, Task};
 
@@ -102,21 +102,30 @@ impl Server {
         shard: usize,
         floors: Option<Floors>,
     ) -> Result<Floors, Refusal> {
-        let given = links
-            .gather(at, [shard].into_iter().collect(), |shards| Task::Give(shards, floors.clone()));
-        let Some((Answer::Given(tables), blobs)) = given.ok().and_then(|mut given| given.pop())
-        else {
-            return Err(Refusal::Lacking);
-        };
-        self.during("taking");
-        for ((settings, clock), parcel) in tables.iter().zip(parcels(&blobs)) {
-            check(settings)?;
-            let mut store = self.keeper.write();
-            if store.incoming.1 != request {
-                return Err(Refusal::Stale);
+        // What changed in a few steps is small.
+        let (mut slice, mut clocks) = (floors.as_ref().map(|_| Slice::WHOLE), None);
+        loop {
+            let task = |shards| Task::Give(shards, slice, floors.clone());
+            let given = links.gather(at, [shard].into_iter().collect(), task);
+            let Some((Answer::Given(part, tables), blobs)) = given.ok().and_then(|mut it| it.pop())
+            else {
+                return Err(Refusal::Lacking);
+            };
+            self.during("taking");
+            for ((settings, clock), parcel) in tables.iter().zip(parcels(&blobs)) {
+                check(settings)?;
+                let mut store = self.keeper.write();
+                if store.incoming.1 != request {
+                    return Err(Refusal::Stale);
+                }
+                store.shelves.unpack(settings, *clock, shard, &parcel)?;
             }
-            store.shelves.unpack(settings, *clock, shard, &parcel)?;
+            let now = || tables.iter().map(|(settings, clock)| (settings.key(), *clock)).collect();
+            let earliest = clocks.take().unwrap_or_else(now);
+            match part.next() {
+                None => return Ok(earliest),
+                next => (slice, clocks) = (next, Some(earliest)),
+            }
         }
-        Ok(tables.iter().map(|(settings, clock)| (settings.key(), *clock)).collect())
     }
 }

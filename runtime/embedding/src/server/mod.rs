@@ -28,6 +28,12 @@ struct Server {
 
 /// Serves until the job lets this pod go, or it is leaving and has handed all its shards on.
 pub fn serve() -> Result<(), Error> {
+    // With a heap for each thread, what one has freed is of no use to the next, which breaks the budget.
+    // SAFETY: it takes two integers, and may be called at any time.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
     let cannot =
         |error: &dyn std::fmt::Display| Error::System(format!("be a server of a job: {error}"));
     let storage = StorageSettings::from_env().map_err(|error| cannot(&error))?;
@@ -157,20 +163,21 @@ impl Server {
             }
             Task::Fetch(shards, placement) => self.fetch(at, shards, placement)?,
             Task::Adopt => return self.adopt(&at).map(Answer::Holds),
-            Task::Give(shards, floors) => {
+            Task::Give(shards, slice, floors) => {
                 self.during("giving");
                 let store = keeper.read_at(&at, shards, floors.is_some())?;
                 let (tables, floors) = (store.shelves.contents(), floors.unwrap_or_default());
                 let shard = shards.iter().next().ok_or(Refusal::Malformed)?;
+                let slice = slice.unwrap_or_else(|| store.shelves.slice(shard));
                 for key in tables.iter().map(|(settings, _)| settings.key()) {
                     send(store.shelves.pack(
                         key,
-                        shard,
+                        (shard, slice),
                         false,
                         floors.get(&key).copied().unwrap_or(0),
                     )?);
                 }
-                return Ok(Answer::Given(tables));
+                return Ok(Answer::Given(slice, tables));
             }
         }
         Ok(Answer::Done)

@@ -1,9 +1,11 @@
 //! Rows that have spilled. The file has no name, and goes with the process.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use redb::{Database, Durability, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{BackendError, Database, ReadableDatabase, ReadableTable, TableDefinition};
 
 use super::Refusal;
 use crate::rules::Head;
@@ -89,8 +91,7 @@ impl Disk {
         work: impl FnOnce(&redb::WriteTransaction, Name<'_>) -> Result<(), redb::Error>,
     ) -> Result<(), Refusal> {
         self.with(drawer, |database, name| {
-            let mut writing = database.begin_write()?;
-            writing.set_durability(Durability::None)?;
+            let writing = database.begin_write()?;
             work(&writing, name)?;
             Ok(writing.commit()?)
         })
@@ -108,7 +109,7 @@ impl Disk {
                 let _ = self.database.set(
                     Database::builder()
                         .set_cache_size(self.cache_bytes)
-                        .create_with_backend(redb::backends::FileBackend::new(file))?,
+                        .create_with_backend(Scratch(file))?,
                 );
             }
             work(self.database.wait(), TableDefinition::new(&format!("{key}/{shard}")))
@@ -116,6 +117,33 @@ impl Disk {
         attempt().map_err(|error| {
             Refusal::Broken(format!("keep rows on disk in {}: {error}", self.folder.display()))
         })
+    }
+}
+
+/// A file that need not survive a crash. Commits that redb knows not to be durable would do too, but
+/// it keeps a list of all their pages in memory.
+#[derive(Debug)]
+struct Scratch(File);
+
+impl redb::StorageBackend for Scratch {
+    fn len(&self) -> Result<u64, BackendError> {
+        Ok(self.0.metadata()?.len())
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+        Ok(self.0.read_exact_at(out, offset)?)
+    }
+
+    fn set_len(&self, len: u64) -> Result<(), BackendError> {
+        Ok(self.0.set_len(len)?)
+    }
+
+    fn sync_data(&self) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
+        Ok(self.0.write_all_at(data, offset)?)
     }
 }
 

@@ -10,11 +10,11 @@ use shoal_transport::waiting::{NAP, note_activity};
 
 use super::room::Room;
 use super::shard::Shard;
-use super::{Refusal, Share, Shelves, Store};
+use super::{Parcel, Refusal, Share, Shelves, Store};
 use crate::catalog::{Catalog, Packer, Part};
 use crate::change::Change;
 use crate::ledger::Position;
-use crate::shards::Shards;
+use crate::shards::{Shards, Slice};
 
 /// For each table's key, the least stamp that is wanted.
 pub type Floors = BTreeMap<u64, u32>;
@@ -125,18 +125,23 @@ impl Pin {
     ) -> Result<Vec<Part>, Refusal> {
         let mut packer = Packer::new(archive, annex, self.keeper.read().shelves.room.part);
         for shard in shards.iter() {
-            for (&key, &floor) in floors {
-                let store = self.keeper.read();
-                if store.pin != Some(self.number) || !store.held.has(shard) {
-                    return Err(Refusal::Lacking);
+            let first = self.keeper.read().shelves.slice(shard);
+            for slice in std::iter::successors(Some(first), |it| it.next()) {
+                for (&key, &floor) in floors {
+                    packer.add(key, shard, self.pack(key, (shard, slice), floor)?)?;
                 }
-                let parcel = store.shelves.pack(key, shard, true, floor)?;
-                drop(store);
-                packer.add(key, shard, parcel)?;
             }
             between();
         }
         Ok(packer.finish()?)
+    }
+
+    fn pack(&self, key: u64, part: (usize, Slice), floor: u32) -> Result<Parcel, Refusal> {
+        let store = self.keeper.read();
+        if store.pin != Some(self.number) || !store.held.has(part.0) {
+            return Err(Refusal::Lacking);
+        }
+        store.shelves.pack(key, part, true, floor)
     }
 }
 

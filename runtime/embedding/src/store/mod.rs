@@ -5,6 +5,7 @@
 
 mod blocks;
 mod disk;
+mod index;
 mod keeper;
 mod room;
 mod rows;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use shoal_core::Epoch;
 
 pub use self::blocks::Blocks;
+pub use self::index::Index;
 pub use self::keeper::{Floors, Keeper, Pin};
 pub use self::shard::Parcel;
 use self::shard::{Keeping, Shard};
@@ -223,5 +225,74 @@ impl Store {
     fn clear(&mut self) -> Result<(), Refusal> {
         (self.held, self.pin) = (Shards::NONE, None);
         self.shelves.clear()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shoal_core::env::Budget;
+    use shoal_core::mix;
+
+    use super::*;
+    use crate::buffer::Buffer;
+    use crate::shards::{Slice, shard_of};
+    use crate::{Optimizer, Settings};
+
+    #[test]
+    fn a_peers_nonsense_is_refused_or_kept_but_causes_no_panic() {
+        let (mut counter, mut outcomes) = (0, [0; 2]);
+        let mut draw = |below: u64| {
+            counter += 1;
+            mix(counter) % below
+        };
+        let settings = Settings {
+            admit_after: 2,
+            expire_after: Some(3),
+            ..Settings::new("t", 2, Optimizer::ADAGRAD)
+        };
+        let (key, settings) = (settings.key(), std::sync::Arc::new(settings));
+        let keeper = Keeper::new(Budget { memory_mib: Some(1), disk_mib: Some(64) }, true);
+        let mut at = Position::default();
+        for turn in 0..2000 {
+            if turn % 50 == 0 {
+                at = Position {
+                    epoch: Epoch(at.epoch.0 + 1),
+                    opening: at.base,
+                    mark: at.base,
+                    ..at
+                };
+                keeper.write_at(&at).unwrap().held = Shards::ALL;
+            }
+            let mut words = |count: u64| -> Vec<u64> {
+                let odd = [0, 1 << 32, 1 << 63, u64::MAX, u64::MAX >> 1];
+                let count = count + draw(12) / 11;
+                let mut words: Vec<_> =
+                    (0..count).map(|_| odd[draw(5) as usize] ^ draw(4)).collect();
+                words.sort_by_key(|&id| shard_of(id));
+                words
+            };
+            let (ids, numbers) = (words(3), words(3));
+            let [values, births, heads, records] =
+                [3, 2, 4, 2].map(|it| Buffer::copy_of(&words(it)));
+            let changes = Change::of_blobs([Buffer::copy_of(&ids), values, births], 2);
+            let step = Some((numbers[1], f64::from_bits(numbers[2]))).filter(|_| draw(4) > 0);
+            let share = Share {
+                mark: Mark { epoch: at.epoch, tick: at.mark.tick + 1 },
+                rank: draw(9) as usize / 8,
+                ranks: 1,
+                keep: Shards::ALL,
+                orders: vec![Order { settings: settings.clone(), clock: numbers[0] as u32, step }],
+            };
+            let staged = keeper.stage(&at, share.clone(), Vec::from_iter(changes));
+            outcomes[usize::from(staged.is_ok())] += 1;
+            if staged.is_ok() {
+                (at.base, at.mark) = ([at.base, at.mark][draw(2) as usize], share.mark);
+            }
+            let (shelves, shard) = (&mut keeper.write_at(&at).unwrap().shelves, shard_of(ids[0]));
+            let _ = shelves.unpack(&settings, 1, shard, &Parcel { heads, records });
+            let _ = shelves.find(key ^ draw(2), &ids, numbers[0] as usize);
+            assert!(shelves.pack(key, (shard, Slice::WHOLE), false, 0).unwrap().open(4).is_some());
+        }
+        assert!(outcomes.iter().all(|&count| count > 200), "{outcomes:?}");
     }
 }

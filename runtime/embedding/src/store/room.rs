@@ -30,10 +30,14 @@ impl Room {
             .or_else(|| is_server.then(default_memory))
             .unwrap_or(u64::MAX / 4);
         let free = || rustix::fs::statvfs(&folder).map_or(0, |it| it.f_bavail * it.f_frsize / 2);
-        let (rest, slice) = ((32 * MIB + total / 5).min(total * 3 / 4), total / 32);
+        let (rest, slice) = ((44 * MIB + total / 5).min(total * 3 / 4), total / 32);
         Buffer::spare_at_most((2 * slice).min(512 * MIB) as usize);
         let disk = budget.disk_mib.map_or_else(free, bytes) / 2;
-        let room = Self { memory: total - rest, disk, part: slice.min(64 * MIB) as usize };
+        let room = Self {
+            memory: total - rest,
+            disk,
+            part: (slice / 3).clamp(MIB / 2, 64 * MIB) as usize,
+        };
         (room, Disk::new(folder, (2 * slice).min(4096 * MIB) as usize))
     }
 

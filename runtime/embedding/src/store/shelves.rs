@@ -1,6 +1,7 @@
 //! All the rows that one process keeps, within its budget. It knows nothing of ticks.
 
 use std::collections::BTreeMap;
+use std::num::NonZero;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,7 @@ use super::shard::{Keeping, Parcel, Shard};
 use crate::change::Change;
 use crate::found::Found;
 use crate::rules::{Head, Order};
-use crate::shards::{SHARDS, Shards, runs, span};
+use crate::shards::{SHARDS, Shards, Slice, runs, span};
 use crate::{Settings, threads};
 
 /// Shards that one thread takes at a time.
@@ -255,16 +256,24 @@ impl Shelves {
         self.shards(key, shards).map(newest).collect()
     }
 
+    /// The first of as many slices as keep each within what is handled at a time.
+    pub fn slice(&self, shard: usize) -> Slice {
+        let parts = self.tables.values().map(|shelf| &shelf.shards[shard]);
+        let bytes: u64 = parts.map(|part| part.memory_bytes() + part.disk_bytes()).sum();
+        Slice { index: 0, of: NonZero::<u64>::MIN.saturating_add(bytes / self.room.part as u64) }
+    }
+
     /// The ids with a stamp of at least `floor`.
     pub fn pack(
         &self,
         key: u64,
-        shard: usize,
+        (shard, slice): (usize, Slice),
         as_pinned: bool,
         floor: u32,
     ) -> Result<Parcel, Refusal> {
         let pack = |shelf: &Shelf| {
-            shelf.shards[shard].pack(&self.disk, as_pinned, |head| head.stamp >= floor)
+            shelf.shards[shard]
+                .pack(&self.disk, as_pinned, |head| head.stamp >= floor && slice.has(head.id))
         };
         self.tables.get(&key).map_or(Ok(Parcel::default()), pack)
     }

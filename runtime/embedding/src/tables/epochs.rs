@@ -18,7 +18,7 @@ use crate::buffer::Buffer;
 use crate::catalog::{Catalog, Part};
 use crate::ledger::{Ledger, Mark, Position};
 use crate::remote::{Links, Manner, Mover, Placement, refused};
-use crate::shards::{SHARDS, Shards};
+use crate::shards::{SHARDS, Shards, Slice};
 use crate::store::{Floors, Keeper, Parcel, Refusal};
 use crate::wire::{Answer, Task};
 
@@ -218,8 +218,14 @@ impl State {
         let refusal = |refusal| self.own_refusal(refusal);
         for (&key, account) in &ledger.tables {
             for shard in 0..SHARDS {
-                let pack =
-                    || keeper.read_at(&at, Shards::ALL, true)?.shelves.pack(key, shard, false, 0);
+                let pack = || {
+                    keeper.read_at(&at, Shards::ALL, true)?.shelves.pack(
+                        key,
+                        (shard, Slice::WHOLE),
+                        false,
+                        0,
+                    )
+                };
                 let parcel = if is_donor { pack().map_err(refusal)? } else { Parcel::default() };
                 let mut blobs = [parcel.heads, parcel.records].map(Vec::from);
                 blobs.iter_mut().try_for_each(|blob| self.group.broadcast_bytes(blob, donor))?;

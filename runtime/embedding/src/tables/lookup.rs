@@ -112,6 +112,9 @@ impl State {
                 figures[Figure::Misses] += batch.distinct().len() as u64;
                 continue;
             };
+            if !cached.is_pinned {
+                cached.places = tiers.find_all(batch.distinct());
+            }
             for (at, &id) in batch.distinct().iter().enumerate() {
                 cached.places.get(at + 16).inspect(|&&place| tiers.prefetch(place));
                 let place = tiers.find(id, cached.places[at]);
@@ -174,10 +177,7 @@ impl State {
             Some((batch, _)) => open.remember(batch.clone()),
             None => open.batch(query.ids),
         };
-        let places = filled.map_or_else(
-            || vec![Place::NOWHERE; batch.distinct().len()],
-            |(_, places)| places.clone(),
-        );
+        let places = filled.map(|(_, places)| places.clone()).unwrap_or_default();
         Ok(Plan {
             batch,
             cached: Some(Cached { is_pinned: filled.is_some(), places, missing: Vec::new() }),
