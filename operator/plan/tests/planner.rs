@@ -187,7 +187,7 @@ fn no_pod_is_touched_while_the_store_is_away() {
 
 fn observe(status: Value) -> Pod {
     let pod = json!({
-        "metadata": {"name": "p", "labels": {names::INDEX_LABEL: "0"}, "creationTimestamp": at(0).to_string()},
+        "metadata": {"name": "p", "labels": {names::INDEX_LABEL: "0", names::ROLE_LABEL: "worker"}, "creationTimestamp": at(0).to_string()},
         "spec": {"containers": [{"name": "main"}, {"name": "sidecar"}]},
         "status": status,
     });
