@@ -228,13 +228,42 @@ def test_bags_match_pytorchs_with_their_gradients(mode):
         ours({names[0]: (ids, torch.tensor([0, 13]))})
 
 
-def test_eval_inserts_nothing_and_a_copy_reads_the_same_table():
+def test_eval_inserts_nothing_and_a_copy_is_refused():
     items = shoal.torch.Embedding(next(NAMES), 4, e.SGD())
     assert not items.eval()(torch.tensor([[1, 2]])).any() and len(items.table) == 0
     rows = items.train()(torch.tensor([[1, 2]])).relu_()
     assert rows.shape == (1, 2, 4) and len(items.table) == 2
-    for twin in [copy.deepcopy(items), pickle.loads(pickle.dumps(items))]:
-        assert torch.equal(twin.eval()(torch.tensor([[1, 2]])).relu(), rows)
+    for make in [copy.deepcopy, pickle.dumps]:
+        with pytest.raises(TypeError, match="cannot be copied"):
+            make(items)
+
+
+def test_freezing_padding_and_zero_grad_reach_the_rows_and_a_missing_step_is_named():
+    items = shoal.torch.Embedding(next(NAMES), 1, e.SGD(1.0), init=e.Constant(5), padding_idx=0)
+    model, ids = nn.Sequential(items, nn.Identity()), torch.tensor([0, 1])
+    with pytest.raises(RuntimeError, match="never updated"):
+        for _ in range(99):
+            model.zero_grad()
+            model(ids).sum().backward()
+    for set_to_none in [True, False]:
+        model(ids).sum().backward()
+        model.zero_grad(set_to_none)
+        (model(ids) + model(ids)).sum().backward()
+        items.step()
+    assert model(ids).tolist() == [[0], [1]] and not model.state_dict()
+    model(ids).sum().backward()
+    model.zero_grad()
+    with pytest.raises(RuntimeError, match=r"call step\(\) first"):
+        items.step()
+    assert not model.requires_grad_(False)(ids).requires_grad
+    with pytest.raises(RuntimeError, match=r"Unexpected.*0\.weight"):
+        model.load_state_dict({"0.weight": ids})
+    with pytest.raises(TypeError, match="max_norm"):
+        shoal.torch.Embedding("x", 1, e.SGD(), max_norm=1)
+    items.table.push([1], [[1]])
+    with pytest.raises(ValueError, match="no step has taken"):
+        shoal.init().checkpoint(None)
+    items.table.step()
 
 
 def test_the_trainer_gives_tables_and_hosted_parameters_a_plain_loops_updates():
@@ -275,3 +304,5 @@ def test_the_trainer_gives_tables_and_hosted_parameters_a_plain_loops_updates():
             batch.clear()
     torch.testing.assert_close(ours(torch.arange(ROWS)), head(rows(torch.arange(ROWS))))
     assert scaler.get_scale() == 2**9
+    with pytest.raises(RuntimeError, match="steps the tables too"):
+        ours[0].step()

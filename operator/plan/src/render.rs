@@ -196,6 +196,7 @@ pub fn visitor(job: &TrainingJob, image: &str, name: &str) -> Value {
         "stdin": true,
         "securityContext": restricted(job),
         "resources": {},
+        "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
     });
     // It reads a whole checkpoint, which fits wherever a worker does.
     for (kind, name) in
@@ -210,6 +211,7 @@ pub fn visitor(job: &TrainingJob, image: &str, name: &str) -> Value {
         "restartPolicy": "Never",
         "activeDeadlineSeconds": 6 * 3600,
         "terminationGracePeriodSeconds": 1,
+        "volumes": [{"name": "tmp", "emptyDir": {}}],
     }});
     for field in ["securityContext", "serviceAccountName", "imagePullSecrets", "tolerations"] {
         pod["spec"][field] = theirs[field].clone();

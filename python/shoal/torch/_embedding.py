@@ -1,8 +1,9 @@
 """Modules whose parameters are rows of embedding tables."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy
 import torch
@@ -14,6 +15,9 @@ from shoal.embedding._table import Table, as_floats, as_ids, step_together
 
 MODULES: "weakref.WeakSet[Sparse]" = weakref.WeakSet()
 
+# Times that a module's gradients may be cleared before its first step.
+MOST_CLEARED = 20
+
 
 class Hooks:
     """What a Trainer sets while it has charge of the tables."""
@@ -21,6 +25,10 @@ class Hooks:
     will_redo: Callable[[], bool] = staticmethod(lambda: False)
     """Whether the work in hand is done again if the membership changes."""
     watch: Callable[[Table, Any], None] | None = None
+
+
+class Handle(nn.Parameter):
+    """Stands for the rows in `parameters()`, so that freezing and `zero_grad()` reach them. It is empty."""
 
 
 class Ask(NamedTuple):
@@ -38,10 +46,14 @@ class Sparse(nn.Module):
         self, tables: dict[str, dict[str, Any]], pretrained: Mapping[str, Any], freeze: bool
     ) -> None:
         super().__init__()
-        self.freeze = freeze
+        self.rows = Handle(torch.empty(0), requires_grad=not freeze)
+        self._has_trainer = False
+        self._cleared: int | None = 0
         self._settings, self._pretrained = tables, dict(pretrained)
         self._tables: dict[str, Table] = {}
         self._gradients: list[tuple[Table, Any, torch.Tensor]] = []
+        for name, options in tables.items():
+            inspect.signature(Table).bind(name, **options)
         if unknown := self._pretrained.keys() - tables.keys():
             raise ValueError(
                 f"there are pretrained rows for {min(unknown)!r}, which is not a table here"
@@ -57,19 +69,58 @@ class Sparse(nn.Module):
 
     def step(self) -> None:
         """Updates the rows from all the workers' summed gradients. A Trainer does this for you."""
+        if self._has_trainer:
+            raise RuntimeError("trainer.step() steps the tables too; remove this call")
+        if self._gradients and self._were_cleared():
+            self._gradients.clear()
+            raise RuntimeError("zero_grad() has cleared the tables' gradients; call step() first")
+        self._cleared = None
         self._push(1.0, may_overflow=False)
         step_together(list(self.tables.values()), 1.0)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name!r}: {it['dim']}" for name, it in self._settings.items())
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy of the module reads the same tables."""
-        return self.__dict__ | {"_tables": {}, "_gradients": []}
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            f"{self} cannot be copied or pickled, since its rows are in tables. "
+            "`shoal export` and `table.lookup` give them"
+        )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        MODULES.add(self)
+    def _save_to_state_dict(self, *_: Any) -> None:
+        pass
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        _: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        *__: Any,
+    ) -> None:
+        names = (it for it in state if it.startswith(prefix))
+        unexpected += [
+            it for it in names if it.removeprefix(prefix).split(".")[0] not in self._modules
+        ]
+
+    def _were_cleared(self) -> bool:
+        """Zeroing a tensor in place advances its version."""
+        return self.rows.grad is None or self.rows.grad._version > 0
+
+    def _collect(self, gradients: list[tuple[Table, Any, torch.Tensor]]) -> None:
+        if self._gradients and self._were_cleared():
+            self._gradients.clear()
+            if self._cleared is not None and not self._has_trainer:
+                self._cleared += 1
+                if self._cleared == MOST_CLEARED:
+                    raise RuntimeError(
+                        f"{self} is never updated: call its step() after each backward pass, "
+                        "use a Trainer, or freeze it"
+                    )
+        self._gradients += gradients
+        self.rows.grad = torch.empty_like(self.rows)
 
     def _load(self) -> None:
         """A table is new again if the job goes back to its start."""
@@ -79,7 +130,8 @@ class Sparse(nn.Module):
 
     def _push(self, factor: float, may_overflow: bool) -> bool:
         """False if a gradient is not finite."""
-        gradients, self._gradients = self._gradients, []
+        gradients = [] if self._were_cleared() else self._gradients
+        self._gradients, self.rows.grad = [], None
         are_finite = [
             table._tables.push(query, as_floats(gradient), factor, may_overflow)
             for table, query, gradient in gradients
@@ -96,7 +148,7 @@ class Sparse(nn.Module):
             offsets = None if offsets is None else as_ids(offsets).copy()
             weights = None if weights is None else as_floats(weights).copy()
             queries.append(table._query(as_ids(ids).copy(), offsets, weights, mean))
-        anchor = torch.empty(0, requires_grad=not self.freeze)
+        anchor = torch.empty(0, requires_grad=self.rows.requires_grad)
         return _Lookup.apply(anchor, self, tables, queries)  # type: ignore[no-any-return]
 
     def _read(self, tables: list[Table], queries: list[Any]) -> list[torch.Tensor]:
@@ -108,7 +160,7 @@ class Sparse(nn.Module):
             if not Hooks.will_redo():
                 self._load()
             found = (
-                tables[0]._tables.lookup(queries, self.training and not self.freeze)
+                tables[0]._tables.lookup(queries, self.training and self.rows.requires_grad)
                 if tables
                 else []
             )
@@ -134,9 +186,9 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[None, ...]:
         module, tables, queries = context.asked
-        module._gradients += [
-            it for it in zip(tables, queries, gradients, strict=True) if it[2] is not None
-        ]
+        module._collect(
+            [it for it in zip(tables, queries, gradients, strict=True) if it[2] is not None]
+        )
         return None, None, None, None
 
 
@@ -152,20 +204,24 @@ class Embedding(Sparse):
         dim: int,
         optimizer: Optimizer,
         *,
+        padding_idx: int | None = None,
         pretrained: Any = None,
         freeze: bool = False,
         **options: Any,
     ) -> None:
         settings = {"dim": dim, "optimizer": optimizer, **options}
         super().__init__({name: settings}, {} if pretrained is None else {name: pretrained}, freeze)
-        self.name, self.embedding_dim = name, dim
+        self.name, self.embedding_dim, self.padding_idx = name, dim, padding_idx
 
     @property
     def table(self) -> Table:
         return self.tables[self.name]
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self._look_up([Ask(self.name, ids)])[0]
+        [rows] = self._look_up([Ask(self.name, ids)])
+        if self.padding_idx is None:
+            return rows
+        return rows.masked_fill((ids == self.padding_idx).unsqueeze(-1), 0)
 
 
 class EmbeddingBags(Sparse):

@@ -45,6 +45,7 @@ class Tables:
     def discard(self) -> None:
         for module in self._modules:
             module._gradients.clear()
+            module._has_trainer, module.rows.grad = True, None
             for table in module.tables.values():
                 table._table.discard()
 

@@ -15,7 +15,7 @@ from shoal import _native, _state
 from shoal._world import World, init
 from shoal.torch._batches import Batches, Tally
 from shoal.torch._buffers import Buffers
-from shoal.torch._embedding import Hooks
+from shoal.torch._embedding import Handle, Hooks
 from shoal.torch._gradients import Gradients
 from shoal.torch._loading import Loader, Piece, Source, count_rows, seed_generators
 from shoal.torch._parts import Parts
@@ -293,7 +293,7 @@ class Trainer:
         return world, session
 
     def _begin_step(self, buffers: Buffers, batch: int) -> Step:
-        wanted = [parameter for parameter in self._parts.parameters() if parameter.requires_grad]
+        wanted = _trainable(self._parts)
         old, world = self._gradients, self._join()[0]
         if old is None or list(map(id, old.parameters)) != list(map(id, wanted)):
             if old is not None:
@@ -350,6 +350,10 @@ def _check_counts(least: int, **counts: int | None) -> None:
             raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}")
 
 
+def _trainable(parts: Parts) -> list[torch.Tensor]:
+    return [it for it in parts.parameters() if it.requires_grad and not isinstance(it, Handle)]
+
+
 def _check(parts: Parts, clip_norm: float | None) -> None:
     wrappers = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
     for module in parts.model.modules():
@@ -364,7 +368,7 @@ def _check(parts: Parts, clip_norm: float | None) -> None:
         )
     if any(not parameter.is_cpu for parameter in parts.parameters()):
         raise ValueError("Trainer takes only models in host memory")
-    if parts.optimizer is None and any(parameter.requires_grad for parameter in parts.parameters()):
+    if parts.optimizer is None and _trainable(parts):
         raise ValueError("the model has parameters to train, so the Trainer needs an optimizer")
     if isinstance(parts.optimizer, torch.optim.LBFGS):
         raise TypeError("Trainer cannot give an optimizer a closure, which LBFGS needs")

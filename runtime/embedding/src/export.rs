@@ -44,7 +44,14 @@ pub fn export(archive: &Archive, snapshot: &Snapshot) -> Result<Option<Vec<Bytes
         ids.sort_unstable();
         ids.dedup();
         let bytes = ids.len() * account.settings.dim * value_bytes(account.settings.half);
-        tables.insert(key, (crate::Buffer::copy_of(&ids), scratch(bytes)?));
+        let weights = scratch(bytes).map_err(|error| {
+            let folder = std::env::temp_dir();
+            Error::Unreachable(format!(
+                "the tables need room in {} (TMPDIR): {error}",
+                folder.display()
+            ))
+        })?;
+        tables.insert(key, (crate::Buffer::copy_of(&ids), weights));
     }
     each_row(&mut |key, id, values| {
         let (ids, weights) = tables.get_mut(&key).expect("the ledger names every table");

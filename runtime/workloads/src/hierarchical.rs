@@ -13,6 +13,7 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use shoal_collective::map::{Map, Pool, Ragged, run_pool};
 use shoal_collective::{Error, World};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::data::Table;
 
@@ -67,6 +68,14 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         (2..table.rows()).contains(&groups.len()),
         "it takes two groups or more, and a group with two rows"
     );
+    let mut folded = BTreeMap::new();
+    for name in groups.keys() {
+        if let Some(other) = folded.insert(name.nfkc().collect::<String>().to_lowercase(), name) {
+            anyhow::bail!(
+                "the groups {other:?} and {name:?} may be one; write them alike, or more unlike"
+            );
+        }
+    }
     let data: Ragged = groups.values().collect();
 
     let response = arguments.response.as_deref().unwrap_or("y");

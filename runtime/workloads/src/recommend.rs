@@ -24,12 +24,12 @@ pub struct Arguments {
     /// A CSV file, gzipped or not, of which every fifth row is held out [default: made-up ratings]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
-    /// The users' column, by name or by number from 1. Ids may be any text
-    #[arg(long, value_name = "COLUMN", default_value = "1")]
+    /// The users' column, by name or by number from 1, or the first of several. Ids may be any text
+    #[arg(long, value_name = "COLUMN", default_value = "user*|1")]
     user: String,
-    #[arg(long, value_name = "COLUMN", default_value = "2")]
+    #[arg(long, value_name = "COLUMN", default_value = "item*|movie*|product*|2")]
     item: String,
-    #[arg(long, value_name = "COLUMN", default_value = "3")]
+    #[arg(long, value_name = "COLUMN", default_value = "rating*|3")]
     rating: String,
     /// Factors for each user and item
     #[arg(long, default_value_t = 32, value_parser = up_to(4096))]
@@ -71,7 +71,15 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mean =
         parts[0].iter().map(|rating| f64::from(rating.value)).sum::<f64>() / parts[0].len() as f64;
     parts.iter_mut().flatten().for_each(|rating| rating.value -= mean as f32);
-    shoal_embedding::run(|world, tables| fit(world, tables, arguments, &parts[0], &parts[1]))?;
+    let mark =
+        all.iter().fold(0, |mark, it| digest((mark, it.ids, it.value.to_bits()))).to_le_bytes();
+    shoal_embedding::run(|world, tables| {
+        if world.load_checkpoint().1.is_some_and(|saved| saved != mark) {
+            return Err(Error::Invalid("the checkpoint was made from other ratings".into()));
+        }
+        world.report("mean", mean)?;
+        fit(world, tables, arguments, &parts, &mark)
+    })?;
     Ok(())
 }
 
@@ -80,8 +88,8 @@ fn fit(
     world: &mut World,
     tables: &Tables,
     arguments: &Arguments,
-    train: &[Rating],
-    test: &[Rating],
+    [train, test]: &[Vec<Rating>; 2],
+    mark: &[u8],
 ) -> Result<(), Error> {
     let Arguments { dim, epochs, batch_size, learning_rate, l2, cache_rows, seed, .. } = *arguments;
     let open = |name| {
@@ -133,7 +141,7 @@ fn fit(
         std::thread::sleep(Duration::from_millis(arguments.pause_ms));
         world.report("loss", root_mean_square(world, &errors)?.powi(2))?;
         tables.step(&[&both[0], &both[1]], 1.0)?;
-        world.checkpoint(&[])?;
+        world.checkpoint(mark)?;
         if (step + 1).is_multiple_of(plan.steps_per_pass()) {
             let rmse = evaluate(world, tables, &both, test)?;
             if rank == 0 {
@@ -209,8 +217,18 @@ fn read(
     let [users, items] = [user, item]
         .map(|column| data::Table::read_columns(path, column, std::slice::from_ref(rating)));
     // A number is its own id, so that an export can be read without Shoal.
-    let id = |text: &String| text.parse().unwrap_or_else(|_| digest(text));
+    let id = |text: &String| {
+        text.strip_suffix(".0").unwrap_or(text).parse().unwrap_or_else(|_| digest(text))
+    };
     let (users, items) = (users?, items?);
+    ensure!(
+        users.label != items.label,
+        "users and items are both {}; use --user and --item",
+        users.label
+    );
+    let ratings =
+        users.names.first().map_or(rating.rsplit('|').next().unwrap_or_default(), |name| name);
+    println!("users from {}, items from {} and ratings from {ratings:?}", users.label, items.label);
     let rating = |((user, item), &value)| Rating { ids: [id(user), id(item)], value: value as f32 };
     Ok(users.labels.iter().zip(&items.labels).zip(&users.features).map(rating).collect())
 }
@@ -233,4 +251,26 @@ fn made_up() -> Vec<Rating> {
         }
     };
     (0..100_000).map(rating).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn columns_are_found_by_their_names_or_else_by_their_places() {
+        let defaults = Arguments::augment_args(Command::new("it")).get_matches_from(["it"]);
+        let defaults = Arguments::from_arg_matches(&defaults).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let first = |text: &str| {
+            std::fs::write(&file, text).unwrap();
+            read(file.path(), &defaults).map(|all| (all[0].ids, all[0].value))
+        };
+        for text in ["7\t9\t4.5\t881\n", "Rating;movieId;userId\n4,5;9.0;7\n", "a,b,c\n7,9,4.5\n"] {
+            assert_eq!(first(text).unwrap(), ([7, 9], 4.5));
+        }
+        assert!(first("uid,rating,iid\n7,4.5,9\n").is_err() && first("a,user,c\n7,9,4\n").is_err());
+    }
 }

@@ -45,6 +45,9 @@ pub trait Companion: Send + Sync {
     /// The epoch has started. Returns what is wrong with the durable checkpoint, if it is damaged.
     fn start(&self, is_resting: bool) -> Result<Option<String>, Error>;
 
+    /// Whether a checkpoint now would hold all that the program has done. This is not collective.
+    fn check(&self) -> Result<(), Error>;
+
     /// This rank has applied a step.
     fn apply(&self);
 

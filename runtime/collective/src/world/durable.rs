@@ -239,9 +239,11 @@ impl Durable {
             };
             Archive::new(uri, s3).newest_that(passed_over, |snapshot| self.vet(snapshot))
         };
-        let found = if has_started || *is_used { newest(uri) } else { Ok(None) };
+        let mut found = if has_started || *is_used { newest(uri) } else { Ok(None) };
         // A program that has made no checkpoint starts again, and so must its tables.
-        let mut found = found.map(|found| found.filter(|snapshot| snapshot.saved.step > 0));
+        if found.as_mut().is_ok_and(|found| found.take_if(|it| it.saved.step == 0).is_some()) {
+            eprintln!("shoal: starting again, since the program had never called checkpoint()");
+        }
         let own = found.as_ref().ok().and_then(|found| Some(found.as_ref()?.saved.clone()));
         if let (Ok(None), Some(from)) = (&found, resume_from) {
             let missing = || StorageError::Invalid(format!("there is none at {from}"));

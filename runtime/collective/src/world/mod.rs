@@ -162,6 +162,7 @@ impl World {
     /// Like [`Self::checkpoint`], for a state in several parts, and with a state of this rank's
     /// own, which is copied to two other pods. Every rank passes a `local`, or none does.
     pub fn checkpoint_parts(&mut self, state: &[&[u8]], local: Option<&[u8]>) -> Result<(), Error> {
+        self.companion.iter().try_for_each(|companion| companion.check())?;
         if let Some(local) = local {
             self.locals[1] = self.locals[0].succeeded_by(local, &self.group, self.version() + 1)?;
             // No rank may apply the step before all have their copies.
@@ -175,6 +176,7 @@ impl World {
     /// storage needs it. The program may change its state only between a step's last collective
     /// and this call.
     pub fn checkpoint_lazy(&mut self, state: Lazy) -> Result<(), Error> {
+        self.companion.iter().try_for_each(|companion| companion.check())?;
         let wishes = self.end_step(|held| *held = Held::Lazy(state), self.wishes())?;
         self.grant(wishes)
     }

@@ -88,17 +88,22 @@ impl Links {
         let placement = self.placement.clone();
         let calls =
             placement.servers.iter().map(|server| Call::bare(server, task(server))).collect();
+        self.replies(at, calls)
+    }
+
+    /// [`Self::ask`], for answers that have no blobs.
+    pub fn replies(
+        &mut self,
+        at: &Position,
+        calls: Vec<Call<'_>>,
+    ) -> Result<Vec<(WorkerId, Reply)>, Error> {
+        let servers: Vec<_> = calls.iter().map(|call| call.server.id).collect();
         let outcomes = self.ask(at, calls, &mut |_, _| Ok(()))?;
-        Ok(placement
-            .servers
-            .iter()
-            .zip(outcomes)
-            .map(|(server, (reply, _))| (server.id, reply))
-            .collect())
+        Ok(servers.into_iter().zip(outcomes.into_iter().map(|(reply, _)| reply)).collect())
     }
 
     /// The servers work at the same time. Each may have one call.
-    pub fn ask(
+    fn ask(
         &mut self,
         at: &Position,
         calls: Vec<Call<'_>>,

@@ -77,13 +77,7 @@ impl Links {
                 blobs: blobs.collect(),
             }
         });
-        let outcomes = self.ask(at, calls.collect(), &mut |_, _| Ok(()))?;
-        Ok(placement
-            .servers
-            .iter()
-            .zip(outcomes)
-            .map(|(server, (reply, _))| (server.id, reply))
-            .collect())
+        self.replies(at, calls.collect())
     }
 
     /// [`Self::ask_any`] for a task with no blobs.

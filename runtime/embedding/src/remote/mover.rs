@@ -72,7 +72,7 @@ impl Mover {
         };
         let calls: Vec<_> = starting.map(fetch).collect();
         self.told.extend(calls.iter().map(|call| (call.server.id, servers.revision)));
-        links.ask(at, calls, &mut |_, _| Ok(()))?;
+        links.replies(at, calls)?;
         self.settled = (*links.placement == self.target).then(|| links.placement.clone());
         Ok(())
     }
@@ -85,11 +85,12 @@ impl Mover {
     ) -> Result<(), Error> {
         let has_arrivals =
             |server: &&Member| self.loads.get(&server.id).is_some_and(|load| load.has_arrivals);
-        let ready: Vec<_> = self.target.servers.iter().filter(has_arrivals).collect();
-        let calls = ready.iter().map(|server| Call::bare(server, Task::Adopt)).collect();
-        for (server, (reply, _)) in ready.iter().zip(links.ask(at, calls, &mut |_, _| Ok(()))?) {
+        let ready = self.target.servers.iter().filter(has_arrivals);
+        for (server, reply) in
+            links.replies(at, ready.map(|it| Call::bare(it, Task::Adopt)).collect())?
+        {
             if let Ok(Answer::Holds(shards)) = reply {
-                next.add(server.id, shards);
+                next.add(server, shards);
                 self.moved += shards.len();
             }
         }

@@ -154,6 +154,16 @@ impl Companion for Shared {
         })
     }
 
+    fn check(&self) -> Result<(), Error> {
+        let state = self.state();
+        state.open.values().find(|open| !open.pushes.is_empty()).map_or(Ok(()), |open| {
+            let table = &open.settings;
+            Err(Error::Invalid(format!(
+                "{table} has pushes that no step has taken; call its step before checkpoint"
+            )))
+        })
+    }
+
     fn apply(&self) {
         let state = &mut *self.state();
         if state.applied.mark != state.ledger.mark {

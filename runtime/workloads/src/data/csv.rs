@@ -23,9 +23,10 @@ pub fn parse<T: Default>(
     wanted: &[String],
     convert: fn(f64) -> T,
 ) -> anyhow::Result<Table<T>> {
-    let text = str::from_utf8(bytes)
-        .context("it is neither IDX nor UTF-8 text; save it as CSV in UTF-8")?;
-    let (separator, width) = shape(text).context("it has no rows of two or more columns")?;
+    let text = str::from_utf8(bytes).context("it is not UTF-8 text; save it as CSV in UTF-8")?;
+    let (separator, width) = shape(text).context(
+        "it has no rows of two or more columns, between commas, semicolons, tabs, bars or spaces",
+    )?;
     let mut numbers = Numbers { may_have_commas: separator != b',', ..Numbers::default() };
     // Above the table, a row with no numbers that does not fill it is a title.
     let is_title =
@@ -48,6 +49,7 @@ pub fn parse<T: Default>(
         named if named.is_empty() => columns.retain(|&column| column != label),
         named => columns = named,
     }
+    ensure!(!columns.contains(&label), "column {} is asked for twice; name each column", label + 1);
     ensure!(!columns.is_empty(), "it has no columns but the label");
 
     let mut table = Table { width: columns.len(), ..Table::default() };
@@ -82,8 +84,8 @@ pub fn parse<T: Default>(
         }
         let text = || row[label].nfkc().collect::<String>().to_lowercase();
         let class = number(&row[label]).map_or_else(text, |value| value.to_string());
-        ensure!(!MISSING.contains(&&*class), "{}: the label is missing", place(label));
-        table.labels.push(if wanted.is_empty() { class } else { row[label].into() });
+        ensure!(!MISSING.contains(&&*class), "{}: the value is missing", place(label));
+        table.labels.push(if wanted.is_empty() { class } else { row[label].nfc().collect() });
     }
     ensure!(table.rows() > 0, "it has a header but no rows");
     numbers.check().map(|()| table)
@@ -126,6 +128,7 @@ fn shape(text: &str) -> Option<(u8, usize)> {
     candidates.max_by_key(|&(most, ..)| most).map(|(_, separator, width)| (separator, width))
 }
 
+/// `wanted` is a name or a number, or several between bars. A name may end in a star.
 fn label_column(
     wanted: Option<&str>,
     names: &[String],
@@ -136,9 +139,13 @@ fn label_column(
         let usual = LABEL_NAMES.into_iter().find_map(named);
         return usual.or(columns.last().copied()).context("it has no named columns");
     };
-    let numbered = wanted.parse::<usize>().ok().and_then(|number| number.checked_sub(1));
-    match named(&wanted.trim().to_lowercase())
-        .or(numbered)
+    let matching = |choice: &str| match choice.strip_suffix('*') {
+        Some(start) => names.iter().position(|name| name.starts_with(start)),
+        None => named(choice).or_else(|| choice.parse::<usize>().ok()?.checked_sub(1)),
+    };
+    let choices = wanted.trim().to_lowercase();
+    match named(&choices)
+        .or_else(|| choices.split('|').find_map(matching))
         .filter(|column| columns.contains(column))
     {
         Some(column) => Ok(column),
