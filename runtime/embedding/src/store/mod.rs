@@ -239,6 +239,44 @@ mod tests {
     use crate::{Optimizer, Settings};
 
     #[test]
+    fn a_pin_keeps_the_rows_of_its_tick_while_later_ones_change_and_add_rows() {
+        let settings = std::sync::Arc::new(Settings::new("t", 1, Optimizer::SGD));
+        let (keeper, mut at) = (Keeper::new(Budget::default(), false), Position::default());
+        keeper.write().held = Shards::ALL;
+        let load = |at: &mut Position, id: u64, value: f32| {
+            let mark = Mark { tick: at.mark.tick + 1, ..at.mark };
+            let orders = vec![Order { settings: settings.clone(), clock: 0, step: None }];
+            let change = Change {
+                ids: Buffer::copy_of(&[id]),
+                values: Buffer::copy_of(&[value]),
+                ..Change::default()
+            };
+            keeper
+                .stage(
+                    at,
+                    Share { mark, rank: 0, ranks: 1, keep: Shards::ALL, orders },
+                    vec![change],
+                )
+                .unwrap();
+            (at.base, at.mark) = (mark, mark);
+        };
+        load(&mut at, 5, 1.0);
+        let _pin = keeper.pin(&at).unwrap();
+        load(&mut at, 5, 2.0);
+        load(&mut at, 6, 3.0);
+        let store = keeper.read_at(&at, Shards::ALL, true).unwrap();
+        let values = |id, as_pinned| {
+            let parcel =
+                store.shelves.pack(settings.key(), (shard_of(id), Slice::WHOLE), as_pinned, 0);
+            crate::buffer::view::<f32>(&parcel.unwrap().records).to_vec()
+        };
+        assert_eq!(
+            [values(5, true), values(6, true), values(5, false)],
+            [vec![1.0], vec![], vec![2.0]]
+        );
+    }
+
+    #[test]
     fn a_peers_nonsense_is_refused_or_kept_but_causes_no_panic() {
         let (mut counter, mut outcomes) = (0, [0; 2]);
         let mut draw = |below: u64| {
