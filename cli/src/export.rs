@@ -37,17 +37,20 @@ pub struct Arguments {
     endpoint: Option<String>,
     #[arg(long)]
     region: Option<String>,
+    /// For an FLInstance, the model of this iteration [default: the newest]
+    #[arg(long)]
+    iteration: Option<u64>,
     /// The folder to write to, or - for a tar archive on standard output
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
 }
 
 pub fn run(
-    Arguments { name, site, from, endpoint, region, out }: &Arguments,
+    Arguments { name, site, from, endpoint, region, iteration, out }: &Arguments,
 ) -> anyhow::Result<()> {
     let Some(name) = name else {
         let s3 = S3Settings { endpoint: endpoint.clone(), region: region.clone() };
-        return export(from.as_deref().unwrap_or_default(), &s3, out);
+        return export(from.as_deref().unwrap_or_default(), &s3, *iteration, out);
     };
     let job = site.job(name)?;
     let folders = if site.local {
@@ -59,9 +62,9 @@ pub fn run(
     let storage =
         storage.with_context(|| format!("{name} has no storage, and so no checkpoints"))?;
     if site.local {
-        return export(&storage.uri, &storage.s3, out);
+        return export(&storage.uri, &storage.s3, *iteration, out);
     }
-    let mut archive = crate::runtime()?.block_on(fetch(site, &job, &storage))?;
+    let mut archive = crate::runtime()?.block_on(fetch(site, &job, &storage, *iteration))?;
     archive.rewind()?;
     if is_standard_output(out) {
         return Ok(io::copy(&mut archive, &mut io::stdout()).map(drop)?);
@@ -75,8 +78,26 @@ pub fn run(
     Ok(())
 }
 
-fn export(uri: &str, s3: &S3Settings, out: &Path) -> anyhow::Result<()> {
-    let stored = Archive::new(uri, s3);
+fn export(uri: &str, s3: &S3Settings, iteration: Option<u64>, out: &Path) -> anyhow::Result<()> {
+    let (mut stored, mut history) = (Archive::new(uri, s3), None);
+    if let Some(wanted) = iteration {
+        let newest =
+            stored.newest_that(drop, |snapshot| shoal_federated::history(snapshot.state()?));
+        let mut all = newest
+            .with_context(|| format!("cannot read {uri}"))?
+            .flatten()
+            .with_context(|| format!("{uri} has no iterations"))?;
+        let step = all
+            .iter()
+            .find(|it| it.iteration == wanted)
+            .with_context(|| format!("there are iterations 1 to {}", all.len()))?
+            .step;
+        all.truncate(wanted as usize);
+        (stored, history) = (
+            stored.at_step(step)?.context("that iteration's checkpoint has been removed")?,
+            Some(all),
+        );
+    }
     let found = stored.newest_that(
         |why| eprintln!("shoal: passed over {why}"),
         |snapshot| {
@@ -85,6 +106,11 @@ fn export(uri: &str, s3: &S3Settings, out: &Path) -> anyhow::Result<()> {
                 shoal_embedding::export(&stored, &snapshot)?
                     .map(|parts| ("tables.safetensors", parts)),
             );
+            if let Some(own) = shoal_federated::history(snapshot.state()?)? {
+                let text = serde_json::to_vec_pretty(history.as_ref().unwrap_or(&own))
+                    .expect("it is plain data");
+                files.push(("metrics.json", vec![text.into()]));
+            }
             Ok((snapshot.saved.step, files))
         },
     );
@@ -136,7 +162,12 @@ impl Read for Parts {
 }
 
 /// The export, as a tar archive.
-async fn fetch(site: &Site, job: &TrainingJob, storage: &StorageSettings) -> anyhow::Result<File> {
+async fn fetch(
+    site: &Site,
+    job: &TrainingJob,
+    storage: &StorageSettings,
+    iteration: Option<u64>,
+) -> anyhow::Result<File> {
     let (client, namespace) = site.connect().await?;
     let image = job.status.as_ref().and_then(|status| status.shoal_image.as_ref());
     let name = names::visitor(job, &shoal_transport::random_u64().to_string());
@@ -150,14 +181,19 @@ async fn fetch(site: &Site, job: &TrainingJob, storage: &StorageSettings) -> any
     created.map_err(explained).context("cannot create a pod to read the job's storage")?;
     let pods = Api::<Pod>::namespaced(client, &namespace);
     let archive = tokio::select! {
-        archive = export_in(&pods, &name, storage) => archive,
+        archive = export_in(&pods, &name, storage, iteration) => archive,
         _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
     };
     let _ = pods.delete(&name, &DeleteParams::default()).await;
     archive
 }
 
-async fn export_in(pods: &Api<Pod>, name: &str, storage: &StorageSettings) -> anyhow::Result<File> {
+async fn export_in(
+    pods: &Api<Pod>,
+    name: &str,
+    storage: &StorageSettings,
+    iteration: Option<u64>,
+) -> anyhow::Result<File> {
     let start = std::time::Instant::now();
     loop {
         match PodState::of(&pods.get(name).await.map_err(explained)?) {
@@ -170,7 +206,9 @@ async fn export_in(pods: &Api<Pod>, name: &str, storage: &StorageSettings) -> an
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
+    let iteration = iteration.map(|it| it.to_string());
     let flags = [
+        ("iteration", iteration.as_ref()),
         ("from", Some(&storage.uri)),
         ("endpoint", storage.s3.endpoint.as_ref()),
         ("region", storage.s3.region.as_ref()),

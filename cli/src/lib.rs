@@ -2,6 +2,7 @@
 
 mod bench;
 mod change;
+mod enroll;
 mod export;
 mod local;
 mod manifest;
@@ -31,6 +32,8 @@ enum Command {
     /// Let a suspended job go on
     Resume(site::OneJob),
     Export(export::Arguments),
+    Enroll(enroll::Enroll),
+    Revoke(change::Revoke),
     /// Run a built-in program
     #[command(subcommand)]
     Workload(Workload),
@@ -38,6 +41,9 @@ enum Command {
     /// Be one of a job's embedding servers
     #[command(hide = true)]
     Serve,
+    /// Be one of an FLInstance's servers
+    #[command(hide = true)]
+    Federate,
     /// Be one pod of a local job
     #[command(hide = true)]
     Agent {
@@ -49,6 +55,7 @@ enum Command {
 #[derive(Subcommand)]
 enum Workload {
     Classify(shoal_workloads::classify::Arguments),
+    FlClient(shoal_workloads::classify::client::Arguments),
     Hierarchical(shoal_workloads::hierarchical::Arguments),
     Recommend(shoal_workloads::recommend::Arguments),
 }
@@ -76,6 +83,12 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, program: &Path) -> u8
         Command::Serve => shoal_embedding::serve().map(done).map_err(Into::into),
         Command::Workload(Workload::Recommend(fit)) => {
             shoal_workloads::recommend::run(&fit).map(done)
+        }
+        Command::Enroll(enroll) => enroll::run(&enroll).map(done),
+        Command::Revoke(revoke) => change::revoke(&revoke).map(done),
+        Command::Federate => shoal_federated::serve().map(done).map_err(Into::into),
+        Command::Workload(Workload::FlClient(client)) => {
+            shoal_workloads::classify::client::run(&client).map(done)
         }
         Command::Agent { command } => shoal_agent::run(command),
     };

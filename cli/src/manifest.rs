@@ -45,7 +45,12 @@ pub fn validate(file: &Path) -> anyhow::Result<()> {
             fields.join("\n")
         );
     }
-    jobs.iter().for_each(|job| println!("TrainingJob {} is valid", job.name_any()));
+    for job in jobs {
+        let lacks_storage = job.spec.federation.is_some() && job.spec.storage.is_none();
+        let but =
+            if lacks_storage { " for shoal run; a cluster needs spec.storage too" } else { "" };
+        println!("{} {} is valid{but}", job.kind(), job.name_any());
+    }
     others.iter().for_each(|kind| println!("A {kind} was not checked"));
     Ok(())
 }
@@ -71,8 +76,7 @@ pub fn for_command(name: &str, mut spec: Value, command: &[String]) -> anyhow::R
 
 /// Holds a job whose size was changed to the rules.
 pub fn check_change(job: &TrainingJob) -> anyhow::Result<()> {
-    let mistakes = job.validate_cel().err().into_iter().flat_map(|all| all.into_vec());
-    let mistakes = mistakes.map(|rule| rule.to_string()).chain(shoal_plan::template_mistake(job));
+    let mistakes = manifest::broken_rules(job).into_iter().chain(shoal_plan::template_mistake(job));
     let text = mistakes.collect::<Vec<_>>().join("\n").replace("spec.workers.", "");
     anyhow::ensure!(
         text.is_empty(),

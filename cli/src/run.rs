@@ -15,7 +15,7 @@ use crate::manifest;
     override_usage = "shoal run [OPTIONS] FILE\n       shoal run [OPTIONS] -n WORKERS -- COMMAND..."
 )]
 pub struct Arguments {
-    /// A manifest with one TrainingJob, or - for standard input
+    /// A manifest with one TrainingJob or FLInstance, or - for standard input
     #[arg(required_unless_present = "command", conflicts_with_all = ["command", "Shape"])]
     file: Option<PathBuf>,
     #[command(flatten)]

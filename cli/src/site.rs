@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
-use kube::{Api, Client, ResourceExt};
-use shoal_crds::TrainingJob;
+use anyhow::{Context, anyhow, bail, ensure};
+use k8s_openapi::NamespaceResourceScope;
+use kube::{Api, Client, Resource, ResourceExt};
+use shoal_crds::{FLInstance, TrainingJob};
 
 use crate::local;
 
@@ -31,23 +32,49 @@ impl Site {
     pub fn jobs(&self) -> anyhow::Result<Vec<TrainingJob>> {
         match self.local {
             true => local::latest_runs(local::ROOT.as_ref()),
-            false => self.ask(async |jobs| Ok(jobs.list(&<_>::default()).await?.items)),
+            false => {
+                let jobs =
+                    self.ask(async |jobs: Api<TrainingJob>| jobs.list(&<_>::default()).await)?;
+                let instances = self.ask(async |instances: Api<FLInstance>| {
+                    match instances.list(&<_>::default()).await {
+                        // A user's role, or an older installation, may have only jobs.
+                        Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => {
+                            Ok(Vec::new())
+                        }
+                        listed => listed.map(|list| list.items),
+                    }
+                })?;
+                Ok(jobs.into_iter().chain(instances.into_iter().map(Into::into)).collect())
+            }
         }
     }
 
     pub fn job(&self, name: &str) -> anyhow::Result<TrainingJob> {
-        self.jobs()?.into_iter().find(|job| job.name_any() == name).with_context(|| {
-            match self.local {
-                true => format!("no job named {name:?} was run in this folder"),
-                false => format!("the namespace has no TrainingJob named {name:?}"),
-            }
+        // As with kubectl, "fl/NAME" tells the kind.
+        let (kind, name) = name.split_once('/').unwrap_or(("", name));
+        let is_meant = |job: &TrainingJob| {
+            kind.is_empty()
+                || kind.to_lowercase().starts_with("fl") == job.spec.federation.is_some()
+        };
+        let mut found: Vec<_> = self
+            .jobs()?
+            .into_iter()
+            .filter(|job| job.name_any() == name && is_meant(job))
+            .collect();
+        ensure!(
+            found.len() < 2,
+            "a TrainingJob and an FLInstance have that name; write tj/{name} or fl/{name}"
+        );
+        found.pop().with_context(|| match self.local {
+            true => format!("no job named {name:?} was run in this folder"),
+            false => format!("the namespace has no TrainingJob or FLInstance named {name:?}"),
         })
     }
 
     /// Makes a short request of the cluster.
-    pub fn ask<T>(
+    pub fn ask<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>, T>(
         &self,
-        request: impl AsyncFnOnce(Api<TrainingJob>) -> kube::Result<T>,
+        request: impl AsyncFnOnce(Api<K>) -> kube::Result<T>,
     ) -> anyhow::Result<T> {
         let ask = async {
             let (client, namespace) = self.connect().await?;

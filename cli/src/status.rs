@@ -60,7 +60,9 @@ fn table(jobs: &[TrainingJob]) -> String {
     let width = jobs.iter().map(|job| job.name_any().len()).fold(4, usize::max);
     let mut text = format!("{:width$}  PHASE      READY    STEP       RESTARTS  MESSAGE\n", "NAME");
     for job in jobs {
-        let TrainingJobStatus { phase, ready_workers, step, restarts, message, .. } = status(job);
+        let TrainingJobStatus { phase, ready_workers, step, restarts, message, rounds, .. } =
+            status(job);
+        let step = rounds.map_or(step, |rounds| rounds.iteration);
         let (name, ready) =
             (job.name_any(), format!("{ready_workers}/{}", job.spec.workers.replicas));
         let _ = writeln!(
@@ -86,6 +88,26 @@ fn describe(job: &TrainingJob) -> String {
             },
         ),
         ("Tables", status.embedding.as_ref().map(tables).unwrap_or_default()),
+        (
+            "Iterations",
+            status
+                .rounds
+                .as_ref()
+                .map(|it| format!("{}, and {} that failed", it.iteration, it.failed_iterations))
+                .unwrap_or_default(),
+        ),
+        (
+            "Epsilon",
+            status
+                .rounds
+                .as_ref()
+                .and_then(|it| Some(format!("{:.3}", it.epsilon?)))
+                .unwrap_or_default(),
+        ),
+        (
+            "Late clients",
+            status.rounds.as_ref().map(|it| it.late_clients.join(", ")).unwrap_or_default(),
+        ),
         ("Step", status.step.to_string()),
         ("Metrics", metrics(&status.metrics)),
         ("Restarts", status.restarts.to_string()),

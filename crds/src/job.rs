@@ -69,6 +69,10 @@ pub struct TrainingJobSpec {
     pub failure_policy: FailurePolicy,
     #[serde(default = "all_defaults::<Network>")]
     pub network: Network,
+    /// For the job that stands for an FLInstance, which no cluster stores.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(skip)]
+    pub federation: Option<Box<crate::Federation>>,
 }
 
 /// The pods that run the program.
@@ -162,13 +166,13 @@ impl Workers {
 
 const MAX_REPLICAS: i32 = 10_000;
 const MAX_PROCESSES: i32 = shoal_core::limits::PROCESSES_PER_POD as i32;
-const FIXED: &str = "cannot change once the job exists; delete the job and apply it again";
+pub(crate) const FIXED: &str = "cannot change once it exists; delete it and apply it again";
 
 pub(crate) fn number<const N: i32>() -> i32 {
     N
 }
 
-fn yes() -> bool {
+pub(crate) fn yes() -> bool {
     true
 }
 
@@ -185,6 +189,6 @@ pub(crate) fn between(least: i32, most: i32) -> Rule {
     Rule::new(format!("self >= {least} && self <= {most}")).message(&*message)
 }
 
-fn fixed() -> Rule {
+pub(crate) fn fixed() -> Rule {
     Rule::new("self == oldSelf").message(FIXED)
 }

@@ -9,9 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_ignored::Path;
 use serde_json::Value;
 
-use crate::TrainingJob;
-
-const TEMPLATE: &str = "spec.workers.template";
+use crate::{FLInstance, PodTemplate, TrainingJob};
 
 /// What is wrong with a manifest, a line for each mistake.
 #[derive(Debug, thiserror::Error)]
@@ -37,23 +35,27 @@ pub fn parse(text: &str) -> Result<Manifest, Invalid> {
     let mut manifest = Manifest::default();
     for document in documents {
         match (document["kind"].as_str(), document["apiVersion"].as_str()) {
-            (Some("TrainingJob"), _) => manifest.jobs.push(job(document, &mut manifest.unknown)?),
+            (Some("TrainingJob" | "FLInstance"), _) => {
+                manifest.jobs.push(job(document, &mut manifest.unknown)?)
+            }
             (Some(kind), Some(version)) if !version.starts_with("shoal.dev") => {
                 manifest.others.push(kind.into());
             }
             (Some(kind), Some(_)) => {
-                return Err(one(format!("kind: {kind:?} should be \"TrainingJob\"")));
+                return Err(one(format!(
+                    "kind: {kind:?} should be \"TrainingJob\" or \"FLInstance\""
+                )));
             }
             _ => return Err(one("apiVersion and kind: every document needs both".into())),
         }
     }
     if manifest.jobs.is_empty() {
-        return Err(one("there is no TrainingJob in it".into()));
+        return Err(one("there is no TrainingJob or FLInstance in it".into()));
     }
     Ok(manifest)
 }
 
-/// Checks one TrainingJob. Unknown fields of its pod template are added to `unknown`.
+/// Checks one TrainingJob or FLInstance. Unknown fields of its pod templates are added to `unknown`.
 pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob, Invalid> {
     drop_nulls(&mut document);
     let version = TrainingJob::api_version(&());
@@ -61,7 +63,13 @@ pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob
         return Err(one(format!("apiVersion: {} should be {version:?}", document["apiVersion"])));
     }
     let mut ignored = Vec::new();
-    let job = typed::<TrainingJob>(&document, "", &mut ignored);
+    let job = if document["kind"] == "FLInstance" {
+        typed::<FLInstance>(&document, "", &mut ignored).map(TrainingJob::from)
+    } else {
+        let own = document["spec"].as_object_mut().and_then(|spec| spec.remove("federation"));
+        ignored.extend(own.map(|_| "spec.federation".into()));
+        typed(&document, "", &mut ignored)
+    };
     ignored.retain(|field| field != "apiVersion" && field != "kind");
     let mut mistakes: Vec<_> =
         ignored.iter().map(|field| format!("{field}: unknown field")).collect();
@@ -69,28 +77,53 @@ pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob
         Err(mistake) => mistakes.push(mistake.clone()),
         Ok(job) => {
             mistakes.extend(name_mistake(job));
-            if let Some(template) = job.spec.embedding.as_ref().and_then(|it| it.template.as_ref())
-            {
-                mistakes.extend(
-                    typed::<PodTemplateSpec>(template, "spec.embedding.template.", unknown).err(),
-                );
-            }
-            let template = &job.spec.workers.template.0;
-            match typed::<PodTemplateSpec>(template, &format!("{TEMPLATE}."), unknown) {
-                Err(mistake) => mistakes.push(mistake),
-                Ok(_) if !template["spec"]["containers"].is_array() => {
-                    mistakes.push(format!("{TEMPLATE}.spec.containers: required"));
-                }
-                Ok(template) => {
-                    mistakes.extend(quantity_mistakes(&template));
-                    let broken =
-                        job.validate_cel().err().into_iter().flat_map(|all| all.into_vec());
-                    mistakes.extend(broken.map(|rule| rule.to_string()));
+            // The rules read the templates, and so wait until those have the right shape.
+            let mut are_sound = true;
+            for (field, template, needs_containers) in templates(job) {
+                match typed::<PodTemplateSpec>(template, &format!("{field}."), unknown) {
+                    Ok(_) if needs_containers && !template["spec"]["containers"].is_array() => {
+                        are_sound = false;
+                        mistakes.push(format!("{field}.spec.containers: required"));
+                    }
+                    Ok(template) => mistakes.extend(quantity_mistakes(field, &template)),
+                    Err(mistake) => {
+                        are_sound = false;
+                        mistakes.push(mistake);
+                    }
                 }
             }
+            mistakes.extend(are_sound.then(|| broken_rules(job)).into_iter().flatten());
         }
     }
     job.ok().filter(|_| mistakes.is_empty()).ok_or(Invalid(mistakes))
+}
+
+pub fn broken_rules(job: &TrainingJob) -> Vec<String> {
+    let checked =
+        job.instance().map_or_else(|| job.validate_cel(), |instance| instance.validate_cel());
+    checked.err().into_iter().flat_map(|all| all.into_vec()).map(|rule| rule.to_string()).collect()
+}
+
+/// Each with its field, and whether it runs a program of the user's.
+fn templates(job: &TrainingJob) -> impl Iterator<Item = (&'static str, &Value, bool)> {
+    let instance = job.spec.federation.as_ref().map(|it| &it.spec);
+    let servers = [
+        (
+            "spec.embedding.template",
+            job.spec.embedding.as_ref().and_then(|it| it.template.as_ref()),
+        ),
+        ("spec.template", instance.and_then(|it| it.template.as_ref())),
+    ];
+    let programs: [(_, Option<&PodTemplate>); 3] = [
+        ("spec.workers.template", instance.is_none().then_some(&job.spec.workers.template)),
+        ("spec.clients.template", instance.and_then(|it| Some(&it.clients.as_ref()?.template))),
+        ("spec.hybrid.template", instance.and_then(|it| it.hybrid.as_ref()?.template.as_ref())),
+    ];
+    let servers =
+        servers.into_iter().filter_map(|(field, template)| Some((field, template?, false)));
+    servers.chain(
+        programs.into_iter().filter_map(|(field, template)| Some((field, &template?.0, true))),
+    )
 }
 
 fn typed<T: DeserializeOwned>(
@@ -123,7 +156,7 @@ fn spelled(path: &Path<'_>) -> String {
 }
 
 /// The API server's own refusal names neither the field nor the value.
-fn quantity_mistakes(template: &PodTemplateSpec) -> Vec<String> {
+fn quantity_mistakes(field: &str, template: &PodTemplateSpec) -> Vec<String> {
     const UNITS: [&str; 16] =
         ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei", "n", "u", "m", "k", "M", "G", "T", "P", "E", ""];
     let is_number = |text: &str| text.parse().is_ok_and(f64::is_finite);
@@ -133,7 +166,7 @@ fn quantity_mistakes(template: &PodTemplateSpec) -> Vec<String> {
         for (kind, amounts) in [("limits", resources.limits), ("requests", resources.requests)] {
             for (name, Quantity(amount)) in amounts.into_iter().flatten() {
                 if !UNITS.iter().any(|unit| amount.strip_suffix(unit).is_some_and(is_number)) {
-                    let field = format!("{TEMPLATE}.spec.containers[{at}].resources.{kind}.{name}");
+                    let field = format!("{field}.spec.containers[{at}].resources.{kind}.{name}");
                     mistakes.push(format!(
                         "{field}: {amount:?} is not a quantity, such as 500m, 2 or 4Gi"
                     ));

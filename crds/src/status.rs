@@ -41,6 +41,9 @@ pub struct TrainingJobStatus {
     pub storage_error: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub embedding: Option<crate::EmbeddingStatus>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    pub rounds: Option<crate::RoundsStatus>,
     /// The image that brings Shoal to the job's pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shoal_image: Option<String>,

@@ -60,6 +60,7 @@ impl From<&core::Membership> for Membership {
             epoch: membership.epoch.0,
             members: membership.members.iter().map(Into::into).collect(),
             servers_revision: membership.servers.revision,
+            settings: membership.settings.clone(),
             servers_wanted: membership.servers.wanted,
             copies: membership.servers.copies,
             servers: membership.servers.list.iter().map(server).collect(),
@@ -79,6 +80,7 @@ impl TryFrom<Membership> for core::Membership {
         Ok(Self {
             epoch: Epoch(membership.epoch),
             members: each(membership.members)?,
+            settings: membership.settings,
             servers: core::Servers {
                 revision: membership.servers_revision,
                 wanted: membership.servers_wanted,

@@ -93,6 +93,7 @@ impl From<&core::WorkerStatus> for WorkerStatus {
             contact: Some(status.contact.into()),
             step: status.step,
             metrics: status.metrics.clone(),
+            note: status.note.clone(),
             synced_epoch: status.synced.epoch.0,
             synced_step: status.synced.step,
             begun_step: status.synced.begun,
@@ -112,6 +113,7 @@ impl TryFrom<WorkerStatus> for core::WorkerStatus {
         let short = |name: &String| name.len() <= limits::METRIC_NAME_BYTES;
         ensure(status.metrics.len() <= limits::METRICS, "metric count")?;
         ensure(status.metrics.keys().all(short), "metric name")?;
+        ensure(status.note.len() <= limits::NOTE_BYTES, "note")?;
         let suspect = status.suspect.map(WorkerId);
         let mut texts = status
             .saved
@@ -139,6 +141,7 @@ impl TryFrom<WorkerStatus> for core::WorkerStatus {
             contact: required(status.contact, "contact")?,
             step: status.step,
             metrics: status.metrics,
+            note: status.note,
             synced: core::Synced {
                 epoch: Epoch(status.synced_epoch),
                 step: status.synced_step,
@@ -162,6 +165,7 @@ mod tests {
         let status = core::WorkerStatus {
             step: 4,
             metrics: [("loss".into(), 0.5)].into(),
+            note: "{}".into(),
             synced: core::Synced { epoch: Epoch(5), step: 6, begun: 7 },
             broken: Some(core::Broken { epoch: Epoch(8), suspect: Some(WorkerId(9)) }),
             heard_abort: Epoch(10),

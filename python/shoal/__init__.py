@@ -31,7 +31,7 @@ os.register_at_fork(after_in_child=_native.after_fork)
 
 def __getattr__(name: str) -> Any:
     """These import NumPy or PyTorch, which the `shoal` command can do without."""
-    if name in ("embedding", "torch"):
+    if name in ("embedding", "federated", "torch"):
         return importlib.import_module(f"shoal.{name}")
     if name in ("Pool", "run_pool"):
         return getattr(importlib.import_module("shoal._pool"), name)

@@ -24,7 +24,7 @@ Bundle = tuple[dict[str, str], dict[str, tuple[str, list[int], Any]]]
 
 _TREE = "shoal.tree"
 _FORMAT = 1
-_STORED = {
+STORED = {
     **{
         f"{long}{bits}": f"{short}{bits}"
         for long, short in [("int", "I"), ("uint", "U")]
@@ -143,7 +143,7 @@ class _Encoder:
     def _keep(self, name: str, dtype: str, shape: Any, data: Any) -> str:
         while name in self.arrays:
             name += "~"
-        stored = _STORED.get(dtype)
+        stored = STORED.get(dtype)
         self.arrays[name] = (stored, list(shape), data) if stored else ("U8", [len(data)], data)
         return name
 

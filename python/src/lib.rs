@@ -4,6 +4,7 @@
 mod array;
 mod buffer;
 mod bundle;
+mod federated;
 mod group;
 mod heap;
 mod pool;
@@ -59,6 +60,8 @@ mod _native {
     use super::buffer::Buffer;
     #[pymodule_export]
     use super::bundle::{pack, unpack};
+    #[pymodule_export]
+    use super::federated::Client;
     #[pymodule_export]
     use super::group::{Group, Pending};
     #[pymodule_export]

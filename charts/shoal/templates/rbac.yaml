@@ -12,14 +12,17 @@ metadata:
   {{- $metadata | nindent 2 }}
 rules:
   - apiGroups: [shoal.dev]
-    resources: [trainingjobs]
+    resources: [trainingjobs, flinstances]
     verbs: [list, watch]
   - apiGroups: [shoal.dev]
-    resources: [trainingjobs/status]
+    resources: [trainingjobs/status, flinstances/status]
     verbs: [update]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [create, patch]
   # Each job's key is derived, so the operator never reads a job's Secret.
   - apiGroups: [""]
     resources: [secrets]

@@ -3,7 +3,7 @@
 
 use std::io::{IsTerminal, Write};
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use shoal_control::View;
@@ -13,12 +13,16 @@ use shoal_plan::{Plan, Seat};
 
 use crate::status::metrics;
 
+const LASTING: Duration = Duration::from_secs(5);
+
 pub struct Display {
     sinks: Sinks,
     /// A thread of its own writes, so that a paused terminal never holds up the control plane.
     updates: mpsc::Sender<Update>,
     writer: std::thread::JoinHandle<()>,
     shown: String,
+    /// The status's message, and since when.
+    last: (String, Instant),
 }
 
 /// Makes the writers for the workers' output.
@@ -60,7 +64,7 @@ impl Display {
             }
             bar.finish_and_clear();
         });
-        Self { sinks, updates, writer, shown: String::new() }
+        Self { sinks, updates, writer, shown: String::new(), last: (String::new(), Instant::now()) }
     }
 
     pub fn sinks(&self) -> Sinks {
@@ -82,6 +86,7 @@ impl Display {
             .for_each(|event| self.say(&event.note));
         let progress = view.map_or_else(String::new, |view| match view.step {
             0 => metrics(&view.metrics),
+            _ if status.rounds.is_some() => metrics(&view.metrics),
             step => format!("step {step}  {}", metrics(&view.metrics)),
         });
         let _ = self.updates.send(Update::Progress(format!("{}  {progress}", status.message)));
@@ -89,7 +94,14 @@ impl Display {
             || (status.waiting_for.is_none() && status.ready_workers > 0)
             || status.phase == Phase::Suspended
             || status.last_failure.is_some();
-        if is_settled && self.shown != status.message {
+        // An instance's servers log each iteration, so its message is news only if it lasts.
+        if self.last.0 != status.message {
+            self.last = (status.message.clone(), Instant::now());
+        }
+        let is_passing = status.rounds.is_some()
+            && status.phase == Phase::Running
+            && self.last.1.elapsed() < LASTING;
+        if is_settled && !is_passing && self.shown != status.message {
             self.shown.clone_from(&status.message);
             if !matches!(status.waiting_for.as_deref(), Some("State" | "Exit")) {
                 self.say(&status.message);
@@ -112,8 +124,11 @@ impl Display {
 
 impl Sinks {
     pub fn for_pod<W: Write>(&self, (role, index): Seat, to: W) -> impl FnMut(&[u8]) + use<W> {
-        let index =
-            if role == Role::Server { format!("server {index}") } else { index.to_string() };
+        let index = if role == Role::Worker {
+            index.to_string()
+        } else {
+            format!("{} {index}", role.name())
+        };
         let prefix = if self.quiet { String::new() } else { format!("[{index}] ") };
         let (bar, mut write) = (self.bar.clone(), shoal_agent::output::prefixed(prefix, to));
         let mut is_drawing = false;

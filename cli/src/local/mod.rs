@@ -4,6 +4,7 @@
 mod container;
 mod display;
 mod folder;
+mod keys;
 mod pods;
 
 use std::net::Ipv4Addr;
@@ -15,8 +16,10 @@ use anyhow::Context;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use shoal_control::{ControlPlane, FileStore, View, Waiting};
+use shoal_core::Role;
 use shoal_core::env::{ControlAddress, Sharing};
 use shoal_crds::{Phase, Storage, TrainingJob, TrainingJobStatus};
+use shoal_federated::Issuer;
 use shoal_plan::{Refusal, Seen};
 use shoal_transport::Key;
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,6 +29,7 @@ use self::container::Container;
 use self::display::Display;
 use self::folder::Folder;
 pub use self::folder::{ROOT, folders, latest_runs, request};
+pub use self::keys::{keys, url};
 use self::pods::{Launcher, Pods};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -68,7 +72,14 @@ pub fn run(job: TrainingJob, options: &Options) -> anyhow::Result<Ending> {
 }
 
 fn check_size(job: &TrainingJob) -> anyhow::Result<()> {
-    let processes = job.spec.workers.pods() * job.spec.workers.processes() + job.servers();
+    let clients = job
+        .spec
+        .federation
+        .as_ref()
+        .and_then(|it| it.clients(Role::Client))
+        .map_or(0, |(count, _)| count);
+    let processes =
+        job.spec.workers.pods() * job.spec.workers.processes() + job.servers() + clients;
     anyhow::ensure!(
         processes <= MOST_PROCESSES,
         "a local job may have {MOST_PROCESSES} processes, not {processes}"
@@ -96,12 +107,23 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
             job.name_any()
         ));
     }
-    let mut container = Container::of(&job.spec.workers.template);
+    let mut container = Container::of(&shoal_plan::template(&job, Role::Client));
     container.ignored.extend(has_secret.then(|| "storage.secretName".into()));
     if !container.ignored.is_empty() {
         display.say(&format!("ignoring what needs a cluster: {}", container.ignored.join(", ")));
     }
-    let plane = ControlPlane::new(Key::generate(), Arc::new(FileStore(folder.path.clone())));
+    let earlier = keys(&options.root, &job).ok();
+    let root = earlier.as_ref().map_or_else(Key::generate, |keys| keys.root.clone());
+    let plane = ControlPlane::new(root.clone(), Arc::new(FileStore(folder.path.clone())));
+    let issuer = Issuer::derive(&job.uid().unwrap_or_default(), |uid| plane.job_key(uid));
+    let mut _port = None;
+    if let Some(federation) = &mut job.spec.federation {
+        let port =
+            _port.insert(keys::reserve(earlier.map_or(0, |keys| keys.port))?).local_addr()?.port();
+        (federation.authority, federation.port) = (issuer.authority.public().to_string(), port);
+        keys::keep(&options.root, &job, root, issuer.clone(), port)?;
+        folder.save(&job)?;
+    }
     let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let launcher = Launcher {
         control: ControlAddress {
@@ -112,6 +134,7 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
         sharing: if options.transport == Transport::Shm { Sharing::Job } else { Sharing::Pod },
         folders: folders(&options.root, &job)?,
         is_resumed: folder.is_resumed,
+        issuer,
         sinks: display.sinks(),
     };
     tokio::spawn(plane.clone().serve(listener));
@@ -202,7 +225,8 @@ impl Run {
     fn take_request(&mut self) {
         let Self { job, folder, is_interrupted, .. } = self;
         folder.take_request(|wanted| {
-            job.spec.embedding = wanted.spec.embedding;
+            (job.spec.embedding, job.spec.federation) =
+                (wanted.spec.embedding, wanted.spec.federation);
             (job.spec.workers, job.spec.suspend) =
                 (wanted.spec.workers, wanted.spec.suspend || *is_interrupted);
             job.metadata.generation = job.metadata.generation.map(|generation| generation + 1);
@@ -234,10 +258,10 @@ impl Run {
         if let Some(view) = self.view() {
             (status.step, status.metrics) = (view.step as i64, view.metrics);
         }
-        let saved = status
-            .last_checkpoint
-            .as_ref()
-            .map(|last| format!("; --resume goes on from step {}", last.step));
+        let place = status.rounds.as_ref().map(|rounds| format!("iteration {}", rounds.iteration));
+        let saved = status.last_checkpoint.as_ref().map(|last| {
+            format!("; --resume goes on from {}", place.unwrap_or(format!("step {}", last.step)))
+        });
         let message = format!("Interrupted{}", saved.unwrap_or_default());
         self.set_status(shoal_plan::failed(status, &message, Timestamp::now()));
     }
@@ -255,7 +279,10 @@ impl Run {
             self.display.say(&format!("cannot save the status: {error:#}"));
         }
         if self.has_ended() {
-            self.pods.delete_all();
+            // Clients may have more to do with the final model.
+            let has_succeeded =
+                self.job.status.as_ref().is_some_and(|it| it.phase == Phase::Succeeded);
+            self.pods.delete_all(|role| has_succeeded && role.is_client());
             self.changed.notify_one();
         }
     }

@@ -1,4 +1,4 @@
-//! Pods as processes: each is an agent, and ends as a container would.
+//! Pods as processes: each is an agent or a federated client, and ends as a container would.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -11,8 +11,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use shoal_agent::output::{Stream, Tail};
 use shoal_agent::process;
 use shoal_control::Crash;
+use shoal_core::Role;
 use shoal_core::env::{self, ControlAddress, Sharing};
-use shoal_crds::TrainingJob;
+use shoal_crds::{Federation, TrainingJob};
+use shoal_federated::Issuer;
 use shoal_plan::render::{self, Folders};
 use shoal_plan::{NewPod, Pod, PodState};
 use shoal_transport::Key;
@@ -31,6 +33,7 @@ pub struct Launcher {
     pub folders: Folders,
     /// An earlier run may have left checkpoints.
     pub is_resumed: bool,
+    pub issuer: Issuer,
     pub sinks: Sinks,
 }
 
@@ -54,11 +57,28 @@ impl Pods {
     }
 
     pub fn create(&mut self, job: &TrainingJob, new: &NewPod) -> anyhow::Result<()> {
-        let Launcher { control, key, sharing, folders, is_resumed, sinks } = &self.launcher;
+        let Launcher { control, key, sharing, folders, is_resumed, issuer, sinks } = &self.launcher;
         let container = Container::of(&shoal_plan::template(job, new.seat.0));
         let mut settings = render::pod_settings(job, new, control, *sharing, folders);
         settings.storage.iter_mut().for_each(|storage| storage.is_used |= is_resumed);
-        let (settings, folder) = (settings.to_env(), Path::new(&folders.scratch));
+        let (folder, federation) = (
+            Path::new(&folders.scratch),
+            job.spec.federation.as_ref().filter(|_| new.seat.0.is_client()),
+        );
+        let (settings, secret) = match federation {
+            Some(it) => {
+                let (name, is_masked) =
+                    (Federation::client_name(new.seat), it.spec.secure_aggregation.enabled);
+                let credentials =
+                    issuer.enroll_inside(&name, &super::url(it.port), is_masked, it.neighbours());
+                std::fs::create_dir_all(&settings.output_dir)?;
+                (
+                    render::client_env(job, new, &settings.output_dir),
+                    (env::CREDENTIALS, credentials.expose()),
+                )
+            }
+            None => (settings.to_env(), (env::KEY, key.expose())),
+        };
         let mut env: HashMap<_, _> =
             settings.into_iter().map(|(name, value)| (name.into(), value)).collect();
         env.insert(env::POD_IP.into(), "127.0.0.1".into());
@@ -72,16 +92,23 @@ impl Pods {
             [folder.join(BIN)].into_iter().chain(std::env::split_paths(&path)),
         )?;
 
-        let mut command = Command::new(folder.join(BIN).join("shoal").read_link()?);
-        command
-            .args(["agent", "--"])
-            .args(program)
-            .envs(env)
-            .env("PATH", path)
-            .env(env::KEY, key.expose());
+        let (mut command, ending) = match federation {
+            Some(_) => (Command::new(&program[0]), Signal::KILL),
+            None => {
+                (Command::new(folder.join(BIN).join("shoal").read_link()?), shoal_agent::POWER_CUT)
+            }
+        };
+        match federation {
+            Some(_) => command
+                .args(&program[1..])
+                .env("OMP_NUM_THREADS", std::env::var_os("OMP_NUM_THREADS").unwrap_or("1".into())),
+            None => command.args(["agent", "--"]).args(&program),
+        };
+        command.envs(env).env("PATH", path).env(secret.0, secret.1);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let child = process::tie_to_this_thread(&mut command, shoal_agent::POWER_CUT).spawn();
-        let mut child = child.context("cannot start an agent")?;
+        let child = process::tie_to_this_thread(&mut command, ending).spawn();
+        let mut child =
+            child.with_context(|| format!("cannot start {}", command.get_program().display()))?;
         let (stdout, stderr) =
             child.stdout.take().zip(child.stderr.take()).expect("both are piped");
         let tail = Tail::default();
@@ -109,8 +136,11 @@ impl Pods {
             .for_each(|agent| agent.delete(lost));
     }
 
-    pub fn delete_all(&mut self) {
-        self.agents.iter_mut().for_each(|agent| agent.delete(false));
+    pub fn delete_all(&mut self, is_spared: impl Fn(Role) -> bool) {
+        self.agents
+            .iter_mut()
+            .filter(|agent| !is_spared(agent.pod.role))
+            .for_each(|agent| agent.delete(false));
     }
 
     /// Some pod still runs, or its output is still on its way to a slow reader.

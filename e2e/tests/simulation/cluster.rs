@@ -53,6 +53,7 @@ impl Cluster {
         let (mut random, now) = (ChaCha8Rng::seed_from_u64(seed), Instant::now());
         let replicas = random.random_range(1..=4);
         let roster = Roster {
+            settings: String::new(),
             replicas,
             min_replicas: random.random_range(1..=replicas),
             processes: 1,

@@ -22,6 +22,8 @@ pub struct Ledger {
     /// Progress as of the last write. Progress alone never causes one.
     pub step: u64,
     pub metrics: Metrics,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub note: String,
     pub restarts: u32,
     pub recoveries: u32,
     pub lost_steps: u64,

@@ -11,6 +11,8 @@ pub struct Roster {
     pub processes: u32,
     pub servers: u32,
     pub copies: u32,
+    /// For the program, which hears of each change.
+    pub settings: String,
     pub has_storage: bool,
     pub suspended: bool,
     pub max_restarts: u32,

@@ -23,6 +23,7 @@ pub struct View {
     pub goodput: Option<f64>,
     pub storage_trouble: Option<String>,
     pub metrics: Metrics,
+    pub note: String,
     pub tables: TableView,
     /// Pods that are on their way out, to be deleted and replaced.
     pub retired: BTreeSet<String>,

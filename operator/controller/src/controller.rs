@@ -2,6 +2,7 @@
 //! plane's view of it.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt::Debug;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -9,13 +10,18 @@ use std::time::{Duration, Instant};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::events::Recorder;
+use kube::runtime::reflector::store::Writer;
 use kube::runtime::reflector::{self, ObjectRef, Store};
+use kube::runtime::watcher::Event;
 use kube::runtime::{Controller, WatchStreamExt, controller, watcher};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use shoal_control::{ControlPlane, StoreError};
-use shoal_crds::TrainingJob;
+use shoal_crds::{FLInstance, TrainingJob};
+use shoal_federated::Issuer;
 use shoal_plan::Refusal;
+use shoal_plan::federation::PORT;
 use shoal_plan::render::{MANAGED, Site};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -31,6 +37,16 @@ pub fn recorder(client: &Client) -> Recorder {
     Recorder::new(client.clone(), "shoal-operator".into())
 }
 
+/// A name may be a TrainingJob's, an FLInstance's or both, so each controller hears of it.
+#[derive(Clone)]
+pub struct Triggers([mpsc::UnboundedSender<ObjectRef<TrainingJob>>; 2]);
+
+impl Triggers {
+    pub fn send(&self, job: &ObjectRef<TrainingJob>) {
+        self.0.iter().for_each(|controller| drop(controller.send(job.clone())));
+    }
+}
+
 pub struct Operator {
     pub client: Client,
     /// For events that recur with every retry.
@@ -38,14 +54,15 @@ pub struct Operator {
     pub plane: Arc<ControlPlane>,
     pub site: Site,
     pub metrics: Metrics,
-    pub jobs: Store<TrainingJob>,
+    /// The TrainingJobs, and the jobs that stand for FLInstances.
+    stores: [Store<TrainingJob>; 2],
     pub pods: watch::Sender<Pods>,
     /// By job UID: why its last pod was refused, and when.
     pub refusals: Mutex<HashMap<String, (Refusal, Instant)>>,
-    pub triggers: mpsc::UnboundedSender<ObjectRef<TrainingJob>>,
+    pub triggers: Triggers,
     /// Asks for the records of deleted and finished jobs to be removed.
     pub untidy: Notify,
-    jobs_listed: AtomicBool,
+    are_listed: [AtomicBool; 2],
 }
 
 impl Operator {
@@ -57,50 +74,99 @@ impl Operator {
         site: Site,
         metrics: Metrics,
     ) -> (Arc<Self>, impl Future<Output = ()>) {
-        let ((jobs, writer), (triggers, triggered)) =
-            (reflector::store(), mpsc::unbounded_channel());
+        let [(jobs, job_writer), (instances, instance_writer)] =
+            [(); 2].map(|()| reflector::store());
+        let [(first, for_jobs), (second, for_instances)] =
+            [(); 2].map(|()| mpsc::unbounded_channel());
         let operator = Arc::new(Self {
             repeats: recorder(&client),
             pods: watch::Sender::default(),
             refusals: Mutex::default(),
             untidy: Notify::new(),
-            jobs_listed: AtomicBool::new(false),
+            are_listed: <_>::default(),
             client,
             plane,
             site,
             metrics,
-            jobs,
-            triggers,
+            stores: [jobs, instances],
+            triggers: Triggers([first, second]),
         });
-        let watching = operator.clone();
-        let changes = watcher(Api::all(operator.client.clone()), watcher::Config::default())
+        let own = operator.clone();
+        (operator, async move {
+            tokio::select! {
+                () = own.control::<TrainingJob>(0, job_writer, for_jobs) => {}
+                () = own.control::<FLInstance>(1, instance_writer, for_instances) => {}
+                () = own.watch_pods() => {}
+                () = own.tidy(&etcd) => {}
+            }
+        })
+    }
+
+    async fn control<K>(
+        self: &Arc<Self>,
+        store: usize,
+        writer: Writer<TrainingJob>,
+        triggered: mpsc::UnboundedReceiver<ObjectRef<TrainingJob>>,
+    ) where
+        K: Resource<DynamicType = ()>
+            + Into<TrainingJob>
+            + Clone
+            + Debug
+            + DeserializeOwned
+            + Send
+            + 'static,
+    {
+        let (watching, plane) = (self.clone(), self.plane.clone());
+        let as_job = move |resource: K| {
+            let mut job: TrainingJob = resource.into();
+            job.managed_fields_mut().clear();
+            let uid = job.uid().unwrap_or_default();
+            if let Some(federation) = &mut job.spec.federation {
+                let issuer = Issuer::derive(&uid, |uid| plane.job_key(uid));
+                (federation.authority, federation.port) =
+                    (issuer.authority.public().to_string(), PORT);
+            }
+            job
+        };
+        let changes = watcher(Api::<K>::all(self.client.clone()), watcher::Config::default())
             .default_backoff()
-            .modify(|job: &mut TrainingJob| job.managed_fields_mut().clear())
+            .map_ok(move |event| match event {
+                Event::Apply(it) => Event::Apply(as_job(it)),
+                Event::Delete(it) => Event::Delete(as_job(it)),
+                Event::InitApply(it) => Event::InitApply(as_job(it)),
+                Event::Init => Event::Init,
+                Event::InitDone => Event::InitDone,
+            })
             .reflect(writer)
             .inspect_ok(move |event| {
-                if matches!(event, watcher::Event::Delete(_) | watcher::Event::InitDone) {
-                    watching.jobs_listed.store(true, Ordering::Relaxed);
+                if matches!(event, Event::Delete(_) | Event::InitDone) {
+                    watching.are_listed[store].store(true, Ordering::Relaxed);
                     watching.untidy.notify_one();
                 }
             })
             .applied_objects();
-        let reconciling = Controller::for_stream(changes, operator.jobs.clone())
+        Controller::for_stream(changes, self.stores[store].clone())
             .with_config(controller::Config::default().concurrency(JOBS_AT_ONCE))
             .reconcile_on(UnboundedReceiverStream::new(triggered))
-            .run(reconcile::reconcile, reconcile::retry, operator.clone())
+            .run(reconcile::reconcile, reconcile::retry, self.clone())
             .for_each(async |outcome| {
                 if let Err(controller::Error::QueueError(error)) = outcome {
-                    tracing::warn!(%error, "cannot watch TrainingJobs");
+                    tracing::warn!(%error, kind = %K::kind(&()), "cannot watch");
                 }
-            });
-        let own = operator.clone();
-        (operator, async move {
-            tokio::select! { () = reconciling => {}, () = own.watch_pods() => {}, () = own.tidy(&etcd) => {} }
-        })
+            })
+            .await;
+    }
+
+    pub fn jobs(&self) -> Vec<Arc<TrainingJob>> {
+        self.stores.iter().flat_map(Store::state).collect()
+    }
+
+    fn knows_all_jobs(&self) -> bool {
+        self.are_listed.iter().all(|is_listed| is_listed.load(Ordering::Relaxed))
     }
 
     pub fn is_ready(&self) -> bool {
-        self.jobs_listed.load(Ordering::Relaxed) && self.pods.borrow().listed
+        self.knows_all_jobs() && self.pods.borrow().listed
     }
 
     async fn watch_pods(&self) {
@@ -110,7 +176,7 @@ impl Operator {
         while let Some(event) = events.next().await {
             match event {
                 Ok(event) => self.pods.send_modify(|pods| {
-                    pods.apply(event).into_iter().for_each(|job| drop(self.triggers.send(job)));
+                    pods.apply(event).iter().for_each(|job| self.triggers.send(job));
                 }),
                 Err(error) => tracing::warn!(%error, "cannot watch pods"),
             }
@@ -121,6 +187,9 @@ impl Operator {
     async fn tidy(&self, etcd: &Etcd) {
         loop {
             self.untidy.notified().await;
+            if !self.knows_all_jobs() {
+                continue;
+            }
             if let Err(error) = self.remove_leftovers(etcd).await {
                 tracing::warn!(%error, "cannot remove old records yet");
                 self.untidy.notify_one();
@@ -132,7 +201,7 @@ impl Operator {
     async fn remove_leftovers(&self, etcd: &Etcd) -> Result<(), StoreError> {
         // Whatever is listed first belongs to a job that the cache knew of by then.
         let uids = |keep: fn(&TrainingJob) -> bool| -> HashSet<_> {
-            self.jobs.state().iter().filter(|job| keep(job)).filter_map(|job| job.uid()).collect()
+            self.jobs().iter().filter(|job| keep(job)).filter_map(|job| job.uid()).collect()
         };
         let (served, existing) = (self.plane.uids(), uids(|_| true));
         for uid in served.iter().filter(|uid| !existing.contains(*uid)) {

@@ -20,7 +20,7 @@ pub async fn serve(listener: TcpListener, operator: Arc<Operator>) -> std::io::R
 }
 
 async fn metrics(State(operator): State<Arc<Operator>>) -> impl IntoResponse {
-    match operator.metrics.render(&operator.jobs.state(), &operator.plane) {
+    match operator.metrics.render(&operator.jobs(), &operator.plane) {
         Ok(text) => Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)),
         Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
     }

@@ -93,6 +93,12 @@ impl Metrics {
             counter("shoal_job_restarts_total", "Program failures that the job went on from")?;
         let recoveries = counter("shoal_job_recoveries_total", "New groups formed after a loss")?;
         let lost = counter("shoal_job_lost_steps_total", "Steps that had to be done again")?;
+        let iteration = gauge("shoal_fl_iteration", "Iterations that have succeeded", &[])?;
+        let failed = counter("shoal_fl_failed_iterations_total", "Attempts that were made again")?;
+        let updates = gauge("shoal_fl_updates", "Updates in the last iteration", &[])?;
+        let late =
+            gauge("shoal_fl_late_clients", "Clients that the round waits for, up to 20", &[])?;
+        let epsilon = gauge("shoal_fl_epsilon", "The privacy budget that is spent", &[])?;
         let mut tables = Vec::new();
         for job in jobs {
             let (namespace, name) = (job.namespace().unwrap_or_default(), job.name_any());
@@ -104,6 +110,13 @@ impl Metrics {
             wanted.with_label_values(&own).set(job.spec.workers.replicas.into());
             ready.with_label_values(&own).set(status.ready_workers.into());
             standbys.with_label_values(&own).set(status.ready_standbys.into());
+            if let Some(rounds) = &status.rounds {
+                iteration.with_label_values(&own).set(rounds.iteration as f64);
+                failed.with_label_values(&own).inc_by(rounds.failed_iterations.max(0) as f64);
+                updates.with_label_values(&own).set(rounds.updates.into());
+                late.with_label_values(&own).set(rounds.late_clients.len() as f64);
+                rounds.epsilon.inspect(|&spent| epsilon.with_label_values(&own).set(spent));
+            }
             if let Some(last) = &status.last_checkpoint {
                 saved.with_label_values(&own).set(last.step as f64);
                 saved_at.with_label_values(&own).set(last.time.0.as_second() as f64);

@@ -125,6 +125,7 @@ fn insert(index: &mut Index, uid: &str, job: ObjectRef<TrainingJob>, entry: Entr
 
 fn owner(pod: &k8s::Pod) -> Option<(String, ObjectRef<TrainingJob>)> {
     pod.owner_references().iter().find_map(|owner| {
-        Some((owner.uid.clone(), ObjectRef::from_owner_ref(pod.namespace().as_deref(), owner, ())?))
+        let job = ObjectRef::new(&owner.name).within(&pod.namespace()?);
+        owner.api_version.starts_with("shoal.dev/").then(|| (owner.uid.clone(), job))
     })
 }

@@ -13,8 +13,9 @@ use kube::runtime::events::{Event, EventType, Recorder};
 use kube::runtime::reflector::ObjectRef;
 use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
-use shoal_crds::{Phase, TrainingJob};
-use shoal_plan::{NewPod, PROGRESS_EVERY, Plan, Pod, Refusal, Seen, names, render};
+use shoal_crds::{FLInstance, Federation, Phase, TrainingJob};
+use shoal_federated::Issuer;
+use shoal_plan::{NewPod, PROGRESS_EVERY, Plan, Pod, Refusal, Seen, federation, names, render};
 
 use crate::controller::{Operator, recorder};
 
@@ -63,6 +64,13 @@ struct Reconciler<'a> {
 impl Reconciler<'_> {
     async fn run(&self) -> Result<Action, Error> {
         let mut plan = self.plan();
+        let observed = self.job.status.as_ref().map(|status| status.observed_generation);
+        let is_new = observed != self.job.metadata.generation || !plan.create.is_empty();
+        if self.job.spec.federation.is_some() && is_new && !plan.status.phase.is_final() {
+            self.open_to_clients()
+                .await
+                .map_err(failed_to("make the Service and the authority's Secret"))?;
+        }
         if !(plan.create.is_empty() && plan.delete.is_empty() && plan.stop.is_empty()) {
             let ((), cleared) = tokio::join!(self.create(&plan.create), self.clear(&plan));
             cleared?;
@@ -78,7 +86,7 @@ impl Reconciler<'_> {
         let pods = operator.pods.borrow().of(uid);
         let control = if shoal_plan::needs_control(job, &pods) {
             let (triggers, reference) = (operator.triggers.clone(), ObjectRef::from_obj(*job));
-            let changed = move || drop(triggers.send(reference.clone()));
+            let changed = move || triggers.send(&reference);
             operator.plane.attend(uid, shoal_plan::roster(job, &pods), changed).view()
         } else {
             if operator.plane.forget(uid) {
@@ -120,15 +128,8 @@ impl Reconciler<'_> {
     }
 
     async fn try_create(&self, pods: &[NewPod]) -> Result<(), Refusal> {
-        let Self { job, uid, operator } = self;
-        let key = operator.plane.job_key(uid);
-        let secret = names::secret(job, &key.public().to_string());
-        match self.post::<k8s::Secret>(&render::secret(job, &secret, &key.expose())).await {
-            Err(kube::Error::Api(status)) if status.is_already_exists() => {}
-            created => {
-                created.map_err(|error| Refusal { is_final: false, ..refusal(&error, &secret) })?
-            }
-        }
+        let key = self.operator.plane.job_key(&self.uid);
+        let secret = self.keep_key(&key.public().to_string(), &key.expose()).await?;
         // One refusal ends the batch, though not the requests that are already under way.
         for batch in pods.chunks(REQUESTS_AT_ONCE) {
             let created =
@@ -140,6 +141,24 @@ impl Reconciler<'_> {
 
     async fn create_pod(&self, pod: &NewPod, secret: &str) -> Result<(), Refusal> {
         let Self { job, uid, operator } = self;
+        let own = match job.spec.federation.as_ref().filter(|_| pod.seat.0.is_client()) {
+            Some(it) => {
+                let (name, is_masked) =
+                    (Federation::client_name(pod.seat), it.spec.secure_aggregation.enabled);
+                let credentials = self.issuer().enroll_inside(
+                    &name,
+                    &federation::url(job),
+                    is_masked,
+                    it.neighbours(),
+                );
+                Some(
+                    self.keep_key(&format!("{} {name}", it.authority), &credentials.expose())
+                        .await?,
+                )
+            }
+            None => None,
+        };
+        let secret = own.as_deref().unwrap_or(secret);
         let expected = Pod::new(pod.name.clone(), pod.seat, Timestamp::now());
         operator.pods.send_modify(|pods| pods.expect(uid, ObjectRef::from_obj(*job), expected));
         self.post::<k8s::Pod>(&render::pod(job, pod, &operator.site, secret)).await.map_err(
@@ -148,6 +167,36 @@ impl Reconciler<'_> {
                 refusal(&error, &pod.name)
             },
         )
+    }
+
+    /// Returns the name of the Secret that has it, which follows from its `identity`.
+    async fn keep_key(&self, identity: &str, key: &str) -> Result<String, Refusal> {
+        let name = names::secret(self.job, identity);
+        self.keep_secret(&name, key)
+            .await
+            .map_err(|error| Refusal { is_final: false, ..refusal(&error, &name) })?;
+        Ok(name)
+    }
+
+    async fn keep_secret(&self, name: &str, text: &str) -> kube::Result<()> {
+        match self.post::<k8s::Secret>(&render::secret(self.job, name, text)).await {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+            created => created,
+        }
+    }
+
+    fn issuer(&self) -> Issuer {
+        Issuer::derive(&self.uid, |uid| self.operator.plane.job_key(uid))
+    }
+
+    async fn open_to_clients(&self) -> kube::Result<()> {
+        self.keep_secret(&names::authority(self.job), &json!(self.issuer()).to_string()).await?;
+        let (name, service) =
+            (names::service(self.job), Patch::Apply(federation::service(self.job)));
+        self.api::<k8s::Service>()
+            .patch(&name, &PatchParams::apply("shoal-operator"), &service)
+            .await
+            .map(drop)
     }
 
     /// Creates an untyped object with strict field validation, which kube offers only for patches.
@@ -196,11 +245,14 @@ impl Reconciler<'_> {
             return Ok(());
         }
         let job = TrainingJob { status: Some(status), ..self.job.clone() };
-        match self
-            .api::<TrainingJob>()
-            .replace_status(&job.name_any(), &PostParams::default(), &job)
-            .await
-        {
+        let (name, params) = (job.name_any(), PostParams::default());
+        let written = match job.instance() {
+            Some(instance) => {
+                self.api::<FLInstance>().replace_status(&name, &params, &instance).await.map(drop)
+            }
+            None => self.api::<TrainingJob>().replace_status(&name, &params, &job).await.map(drop),
+        };
+        match written {
             // The cache is behind, and the watch will bring what is missing.
             Err(kube::Error::Api(status)) if status.is_conflict() || status.is_not_found() => {
                 return Ok(());
@@ -230,7 +282,9 @@ impl Reconciler<'_> {
             action: "Reconcile".into(),
             secondary: None,
         };
-        if let Err(error) = recorder.publish(&event, &self.job.object_ref(&())).await {
+        let about =
+            k8s::ObjectReference { kind: Some(self.job.kind().into()), ..self.job.object_ref(&()) };
+        if let Err(error) = recorder.publish(&event, &about).await {
             tracing::warn!(%error, reason, "cannot publish an event");
         }
     }

@@ -6,6 +6,7 @@
 //! ```
 
 mod edit;
+pub mod federation;
 pub mod names;
 mod observe;
 mod plan;

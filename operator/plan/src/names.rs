@@ -21,7 +21,7 @@ pub fn job_label(job: &TrainingJob) -> String {
 /// Each pod gets a name of its own, since its predecessor may stay `Terminating` on a dead node.
 pub fn pod(job: &TrainingJob, (role, index): Seat, nonce: &str) -> String {
     let unique = digest(&format!("{} {index} {nonce}", job.uid().unwrap_or_default()));
-    let role = if role == Role::Server { "-server" } else { "" };
+    let role = if role == Role::Worker { String::new() } else { format!("-{}", role.name()) };
     with_suffix(job, &format!("{role}-{index}-{}", &unique[..5]))
 }
 
@@ -37,6 +37,16 @@ pub fn folder(job: &TrainingJob) -> String {
 /// The name changes with the key, so that a Secret never has to be read or updated.
 pub fn secret(job: &TrainingJob, public_key: &str) -> String {
     with_suffix(job, &format!("-key-{}", &digest(public_key)[..10]))
+}
+
+/// The Secret that `shoal enroll` reads.
+pub fn authority(job: &TrainingJob) -> String {
+    with_suffix(job, &format!("-authority-{}", &digest(&job.uid().unwrap_or_default())[..10]))
+}
+
+/// A Service's name must begin with a letter.
+pub fn service(job: &TrainingJob) -> String {
+    shortened(&format!("fl-{}", job.name_any().replace('.', "-")), LONGEST)
 }
 
 fn with_suffix(job: &TrainingJob, suffix: &str) -> String {

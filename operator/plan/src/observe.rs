@@ -58,7 +58,7 @@ impl Pod {
         }
     }
 
-    /// Nothing if it is neither a worker's nor a server's.
+    /// Nothing if it has no seat in a job.
     pub fn observe(pod: &k8s::Pod) -> Option<Self> {
         let (spec, status) = (pod.spec.as_ref()?, pod.status.clone().unwrap_or_default());
         let is_main = |container: &&ContainerStatus| {
@@ -69,10 +69,19 @@ impl Pod {
         let is =
             |kind, value: &str| condition(&status, kind).is_some_and(|found| found.status == value);
         let avoids = pod.metadata.annotations.as_ref().and_then(|all| all.get(AVOIDS));
+        let role = Role::named(pod.metadata.labels.as_ref()?.get(ROLE_LABEL)?);
+        let has_succeeded =
+            main.first().and_then(|main| ending(main)).is_some_and(|end| end.exit_code == 0);
+        let state = match state(&status, main.first().copied()) {
+            PodState::Ended(None) if role.is_client() && !has_succeeded => {
+                PodState::Ended(Some("was lost".into()))
+            }
+            state => state,
+        };
         Some(Self {
             avoids: avoids.into_iter().flat_map(|all| all.split(',')).map(Into::into).collect(),
             name: pod.metadata.name.clone()?,
-            role: Role::named(pod.metadata.labels.as_ref()?.get(ROLE_LABEL)?),
+            role,
             index: pod.metadata.labels.as_ref()?.get(INDEX_LABEL)?.parse().ok()?,
             node: spec.node_name.clone(),
             created: pod.metadata.creation_timestamp.as_ref()?.0,
@@ -81,7 +90,7 @@ impl Pod {
             doubted: is("Ready", "False") && is("ContainersReady", "True"),
             has_sidecars: spec.active_deadline_seconds != Some(1)
                 && sidecars.into_iter().any(is_running),
-            state: state(&status, main.first().copied()),
+            state,
         })
     }
 

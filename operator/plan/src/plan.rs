@@ -4,10 +4,10 @@ use std::time::Duration;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use shoal_control::{PodFacts, Roster, View, Waiting};
 use shoal_core::{Role, torchrun};
-use shoal_crds::{TrainingJob, TrainingJobStatus};
+use shoal_crds::{Phase, TrainingJob, TrainingJobStatus};
 
 use crate::status::{self, Event};
-use crate::{Pod, PodState, Seat, names};
+use crate::{Pod, PodState, Seat, federation, names};
 
 /// A pod that the cluster ends sooner than this keeps its place until then, so that a node which
 /// rejects every pod is not flooded with them.
@@ -52,7 +52,7 @@ pub struct NewPod {
 
 /// Whether any agent may still need the control plane.
 pub fn needs_control(job: &TrainingJob, pods: &[Pod]) -> bool {
-    !has_ended(job) || pods.iter().any(|pod| !pod.has_stopped())
+    !has_ended(job) || pods.iter().any(|pod| !pod.has_stopped() && !pod.role.is_client())
 }
 
 /// A mistake that the API server lets through.
@@ -76,13 +76,15 @@ pub fn roster(job: &TrainingJob, pods: &[Pod]) -> Roster {
         doubted: pod.doubted,
         crash: if let PodState::Crashed(crash) = &pod.state { Some(crash.clone()) } else { None },
     };
-    let present = pods.iter().filter(|pod| !matches!(pod.state, PodState::Ended(_)));
+    let present =
+        pods.iter().filter(|pod| !matches!(pod.state, PodState::Ended(_)) && !pod.role.is_client());
     Roster {
         replicas: workers.replicas(),
         min_replicas: workers.min_replicas(),
         processes: workers.processes(),
         servers: job.servers(),
         copies: job.spec.embedding.as_ref().map_or(0, |it| it.copies.unsigned_abs()),
+        settings: federation::settings(job),
         has_storage: job.spec.storage.is_some(),
         suspended: job.spec.suspend,
         max_restarts: policy.max_restarts.unsigned_abs(),
@@ -109,10 +111,12 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
             .collect()
     };
     if has_ended(job) {
+        let has_failed = plan.status.phase == Phase::Failed;
         // The pods are kept for their logs, unless they cannot start. One that is merely pending
         // may have run already, since a short job can end before its kubelet reports.
         plan.delete = names(&|pod| match &pod.state {
             PodState::Pending(obstacle) => obstacle.is_some() || pod.node.is_none(),
+            PodState::Running => pod.role.is_client() && has_failed,
             _ => false,
         });
         plan.stop = names(&|pod| pod.has_stopped() && pod.has_sidecars);
@@ -122,8 +126,7 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
     {
         plan.delete = names(&|pod| surplus.contains(&pod.name));
         let (avoid, nonce) = (lost_nodes(seen), seen.now.to_string());
-        let seats = [Role::Server, Role::Worker]
-            .map(|role| (0..count(job, role)).map(move |index| (role, index)));
+        let seats = Role::ALL.map(|role| (0..count(job, role)).map(move |index| (role, index)));
         plan.create = (seats.into_iter().flatten())
             .filter(|seat| {
                 !job.spec.suspend && !placed.contains_key(seat) && seen.refusal.is_none()
@@ -135,7 +138,16 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
 }
 
 fn count(job: &TrainingJob, role: Role) -> u32 {
-    if role == Role::Server { job.servers() } else { job.spec.workers.pods() }
+    match role {
+        Role::Worker => job.spec.workers.pods(),
+        Role::Server => job.servers(),
+        _ => job
+            .spec
+            .federation
+            .as_ref()
+            .and_then(|it| it.clients(role))
+            .map_or(0, |(count, _)| count),
+    }
 }
 
 /// The pod that fills each seat, and the names of those that fill none.
@@ -150,10 +162,14 @@ fn place<'a>(
     for pod in pods {
         // A crashed pod is retired only once the control plane has counted its failure.
         let retired = seen.control.as_ref().is_ok_and(|view| view.retired.contains(&pod.name));
-        let ended =
-            matches!(pod.state, PodState::Ended(_)) && seen.now >= pod.created + SHORTEST_LIFE;
+        let ended = match pod.role.is_client() {
+            true => federation::is_spent(job, pod, seen.now),
+            false => {
+                matches!(pod.state, PodState::Ended(_)) && seen.now >= pod.created + SHORTEST_LIFE
+            }
+        };
         // A server that is too many stays until its shards have gone, and is then retired.
-        let is_extra = pod.role == Role::Worker && pod.index >= count(job, pod.role);
+        let is_extra = pod.role != Role::Server && pod.index >= count(job, pod.role);
         let unwanted = is_extra || placed.contains_key(&pod.seat());
         // It waits on a node that has since died, or for want of one that has since come back.
         let stranded = matches!(pod.state, PodState::Pending(_))

@@ -12,17 +12,17 @@ use shoal_core::env::{
 use shoal_crds::TrainingJob;
 
 use crate::edit::{default, entry, prepend, set};
-use crate::{NewPod, names};
+use crate::{NewPod, federation, names};
 
 /// Selects every pod that Shoal made.
 pub const MANAGED: (&str, &str) = ("app.kubernetes.io/managed-by", "shoal");
 const AGENT_IN_IMAGE: &str = "/usr/local/bin/shoal-agent";
 const SCRATCH: &str = "/.shoal";
 /// Where a pod has the job's volume.
-const VOLUME: &str = "/shoal-storage";
+pub(crate) const VOLUME: &str = "/shoal-storage";
 /// The user and group of Shoal's image.
 const USER: u32 = 65532;
-const KEY_FIELD: &str = "key";
+pub const KEY_FIELD: &str = "key";
 
 /// What an installation of Shoal adds to every pod.
 #[derive(Clone, Debug)]
@@ -105,6 +105,24 @@ pub fn pod_settings(
     }
 }
 
+/// A client has none of the job's settings, and no part in its storage.
+pub fn client_env(
+    job: &TrainingJob,
+    pod: &NewPod,
+    output_dir: &str,
+) -> Vec<(&'static str, String)> {
+    let clients = job.spec.federation.as_ref().and_then(|it| it.clients(Role::Client));
+    vec![
+        ("SHOAL_JOB", job.name_any()),
+        (env::POD, pod.name.clone()),
+        (env::INDEX, pod.seat.1.to_string()),
+        (env::CLIENTS, clients.map_or(0, |(count, _)| count).to_string()),
+        ("SHOAL_ROLE", pod.seat.0.name().into()),
+        (env::OUTPUT_DIR, output_dir.into()),
+        ("PYTHONUNBUFFERED", "1".into()),
+    ]
+}
+
 pub fn secret(job: &TrainingJob, name: &str, key: &str) -> Value {
     let mut secret = json!({"apiVersion": "v1", "kind": "Secret", "immutable": true});
     secret["stringData"] = json!({KEY_FIELD: key});
@@ -137,7 +155,7 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
         set(&mut main, &["image"], &*site.image);
         default(&mut main, &["imagePullPolicy"], in_own_image["imagePullPolicy"].clone());
         default(&mut main, &["securityContext"], in_own_image["securityContext"].clone());
-    } else {
+    } else if !role.is_client() {
         let mut installer = in_own_image;
         installer["name"] = "shoal-agent".into();
         installer["command"] = json!([AGENT_IN_IMAGE, "install", agent]);
@@ -145,14 +163,23 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
         installer["resources"] = installer_resources(&main["resources"]);
         prepend(&mut pod, &["spec", "initContainers"], [installer]);
     }
-    set(&mut main, &["command"], json!([agent, "--"]));
-    set(&mut main, &["args"], template.command());
+    if role.is_client() {
+        default(&mut main, &["command"], json!(["shoal"]));
+    } else {
+        set(&mut main, &["command"], json!([agent, "--"]));
+        set(&mut main, &["args"], template.command());
+    }
     default(&mut main, &["name"], "main");
     default(&mut main, &["terminationMessagePolicy"], "FallbackToLogsOnError");
     prepend(&mut main, &["env"], agent_env(job, new, site, secret));
     prepend(&mut main, &["volumeMounts"], [scratch]);
     prepend(&mut pod, &["spec", "volumes"], [json!({"name": "shoal", "emptyDir": {}})]);
-    attach_storage(job, &mut pod, &mut main, own_image && role == Role::Worker);
+    if !role.is_client() {
+        attach_storage(job, &mut pod, &mut main, own_image && role == Role::Worker);
+    }
+    if job.spec.federation.is_some() && role == Role::Worker {
+        federation::publish(job, &mut pod, &mut main);
+    }
     // A container's own /dev/shm holds 64 MiB, which PyTorch's data loaders soon fill.
     let mounts = main["volumeMounts"].as_array().into_iter().flatten();
     let mut paths = mounts.filter_map(|mount| mount["mountPath"].as_str());
@@ -287,20 +314,24 @@ fn installer_resources(main: &Value) -> Value {
 fn agent_env(job: &TrainingJob, pod: &NewPod, site: &Site, secret: &str) -> Vec<Value> {
     let settings = pod_settings(job, pod, &site.control, Sharing::Pod, &Folders::in_cluster(job));
     // The kubelet would expand $(NAME) in a user's text.
-    let plain = settings.to_env().into_iter();
+    let is_client = pod.seat.0.is_client();
+    let plain =
+        if is_client { client_env(job, pod, SCRATCH) } else { settings.to_env() }.into_iter();
     let plain = plain.map(|(name, value)| json!({"name": name, "value": value.replace('$', "$$")}));
     let referred = [
         json!({"name": env::POD_IP, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}),
-        json!({"name": env::KEY, "valueFrom": {"secretKeyRef": {"name": secret, "key": KEY_FIELD}}}),
+        json!({"name": if is_client { env::CREDENTIALS } else { env::KEY }, "valueFrom": {"secretKeyRef": {"name": secret, "key": KEY_FIELD}}}),
     ];
     plain.chain(referred).collect()
 }
 
 /// Names an object, labels it and makes the job its owner.
-fn adopt(object: &mut Value, job: &TrainingJob, name: &str) {
+pub(crate) fn adopt(object: &mut Value, job: &TrainingJob, name: &str) {
     set(object, &["metadata", "name"], name);
     set(object, &["metadata", "namespace"], job.namespace());
-    set(object, &["metadata", "ownerReferences"], json!([job.controller_owner_ref(&())]));
+    let mut owner = json!(job.controller_owner_ref(&()));
+    owner["kind"] = job.kind().into();
+    set(object, &["metadata", "ownerReferences"], json!([owner]));
     set(object, &["metadata", "labels", names::JOB_LABEL], names::job_label(job));
     set(object, &["metadata", "labels", MANAGED.0], MANAGED.1);
 }

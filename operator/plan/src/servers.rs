@@ -14,6 +14,10 @@ const SHORT_OF_MEMORY: u64 = 800;
 const GRACE_SECONDS: u32 = 300;
 
 pub fn template(job: &TrainingJob, role: Role) -> PodTemplate {
+    if let Some(federation) = &job.spec.federation {
+        let own = federation.clients(role).map(|(_, template)| template.clone());
+        return own.unwrap_or_else(|| crate::federation::server_template(job, federation));
+    }
     let workers = &job.spec.workers.template;
     let Some(embedding) = job.spec.embedding.as_ref().filter(|_| role == Role::Server) else {
         return workers.clone();

@@ -9,7 +9,7 @@ use shoal_control::{Failure, Outcome, View, Waiting};
 use shoal_core::Role;
 use shoal_crds::{LastCheckpoint, LastFailure, Phase, TrainingJob, TrainingJobStatus};
 
-use crate::{Pod, PodState, Seat, Seen, names, servers, template_mistake};
+use crate::{Pod, PodState, Seat, Seen, federation, names, servers, template_mistake};
 
 /// Progress alone rewrites the status no more often than this.
 pub const PROGRESS_EVERY: Duration = Duration::from_secs(2);
@@ -54,6 +54,10 @@ pub(crate) fn next(
     if let Ok(view @ View { listening: false, .. }) = &seen.control {
         copy_figures(&mut status, view, &now);
         status.embedding = servers::status(job, &view.tables);
+        if job.spec.federation.is_some() {
+            status.rounds =
+                serde_json::from_str(&view.note).ok().or(status.rounds).or(Some(<_>::default()));
+        }
     }
     describe(&mut status, job, seen, placed);
     stamp(&mut status, &now);
@@ -158,15 +162,19 @@ fn describe(
         (status.phase == Phase::Pending).then_some(Waiting::Workers { have, need: replicas });
     let waiting = waiting.or(starting);
     let is_suspended = job.spec.suspend && (placed.is_empty() || waiting == Some(Waiting::Resume));
+    let activity = status.rounds.as_ref().map(|it| it.activity.clone()).filter(|it| !it.is_empty());
+    let mistake = mistake
+        .map(|it| format!("The pod template is invalid: {it}"))
+        .or(federation::hopeless(job, placed));
     status.waiting_for = None;
     match (outcome, mistake) {
         (Some(Outcome::Succeeded), _) => {
             status.phase = Phase::Succeeded;
-            status.message = match status.step {
+            status.message = activity.unwrap_or_else(|| match status.step {
                 0 => "Finished".into(),
                 1 => "Finished after 1 step".into(),
                 step => format!("Finished after {step} steps"),
-            };
+            });
         }
         (Some(outcome), _) => {
             status.phase = Phase::Failed;
@@ -183,14 +191,14 @@ fn describe(
                 status.message += &format!(". Its last line: {}", line.trim());
             }
         }
-        (None, Some(mistake)) => {
-            (status.phase, status.message) =
-                (Phase::Failed, format!("The pod template is invalid: {mistake}"));
-        }
+        (None, Some(mistake)) => (status.phase, status.message) = (Phase::Failed, mistake),
         (None, None) if is_suspended => {
             (status.phase, status.ready_workers) = (Phase::Suspended, 0);
             status.message = match (waiting, &status.last_checkpoint) {
                 (Some(Waiting::Resume), _) => Waiting::Resume.to_string(),
+                _ if let Some(rounds) = &status.rounds => {
+                    format!("Suspended after iteration {}", rounds.iteration)
+                }
                 (_, Some(last)) => format!("Suspended, with a checkpoint of step {}", last.step),
                 _ => "Suspended".into(),
             };
@@ -200,6 +208,7 @@ fn describe(
             let state = match (waiting, status.ready_workers) {
                 (Some(waiting), _) => waiting.to_string(),
                 (None, 0) => "Starting the programs".into(),
+                (None, _) if let Some(activity) = activity => activity,
                 (None, 1) if replicas == 1 => "Running on 1 pod".into(),
                 (None, ready) if ready >= replicas as i32 => format!("Running on {ready} pods"),
                 (None, ready) => format!("Running on {ready} of {replicas} pods"),
@@ -232,6 +241,7 @@ fn obstacle(seen: &Seen<'_>, placed: &BTreeMap<Seat, &Pod>) -> Option<String> {
         PodState::Pending(Some(why)) | PodState::Ended(Some(why)) => {
             Some(format!("Pod {} {why}", pod.name))
         }
+        _ if pod.role.is_client() => federation::crash(pod),
         PodState::Running if is_unheard(pod) => {
             Some(format!("Pod {} has not reached the operator; its log may say why", pod.name))
         }

@@ -22,7 +22,20 @@ pub(crate) enum Phase {
     Serving(&'static str),
 }
 
-const SERVING: [&str; 5] = ["lookup", "push", "giving", "taking", "checkpoint"];
+/// An embedding server's, and then a federated server's.
+const SERVING: [&str; 11] = [
+    "lookup",
+    "push",
+    "giving",
+    "taking",
+    "checkpoint",
+    "join",
+    "shares",
+    "update",
+    "vouch",
+    "reveal",
+    "publish",
+];
 
 #[derive(Debug, PartialEq)]
 struct Fault {

@@ -21,6 +21,10 @@ pub const WORKER: &str = "SHOAL_WORKER";
 pub const SCRATCH: &str = "SHOAL_SCRATCH";
 /// The program's own folder, which is on the job's volume if it has one.
 pub const OUTPUT_DIR: &str = "SHOAL_OUTPUT_DIR";
+/// How many clients an FLInstance runs itself.
+pub const CLIENTS: &str = "SHOAL_CLIENTS";
+/// A federated client's credentials, as text.
+pub const CREDENTIALS: &str = "SHOAL_CREDENTIALS";
 /// Where a worker writes its threads' stacks when it gets [`STACK_SIGNAL`].
 pub const STACK_FILE: &str = "SHOAL_STACK_FILE";
 /// A real-time signal that neither the C library nor PyTorch uses. By default it kills.

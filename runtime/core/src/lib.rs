@@ -22,6 +22,9 @@ pub use report::{
 };
 pub use tables::{Awaited, Figure, Figures, Role, Server, Servers, TableReport};
 
+/// The federated client that retrains each aggregate, and is in no cohort.
+pub const OWNER: &str = "owner";
+
 /// Limits on what a job may hold or send. Past them, Shoal refuses or cuts at once.
 pub mod limits {
     pub const PROCESSES_PER_POD: u32 = 256;
@@ -33,6 +36,7 @@ pub mod limits {
     pub const LOG_LINE_BYTES: usize = 500;
     /// A place in storage, or what went wrong there.
     pub const STORAGE_TEXT_BYTES: usize = 4096;
+    pub const NOTE_BYTES: usize = 16 << 10;
     /// One message between a worker, its agent and the control plane.
     pub const MESSAGE_BYTES: usize = 16 << 20;
 }

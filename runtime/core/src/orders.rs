@@ -58,6 +58,9 @@ pub struct Membership {
     pub finished: bool,
     /// They come and go within an epoch.
     pub servers: Servers,
+    /// An FLInstance's, as JSON. They change within an epoch too.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub settings: String,
 }
 
 impl Membership {

@@ -31,6 +31,7 @@ impl PodReport {
         let mut report = self.clone();
         for status in report.workers.iter_mut().filter_map(|worker| worker.status.as_mut()) {
             (status.step, status.metrics, status.busy) = (0, Metrics::new(), false);
+            status.note.clear();
             (status.useful, status.tables.figures) = (Duration::ZERO, Figures::default());
         }
         report
@@ -60,6 +61,8 @@ pub struct WorkerStatus {
     /// From the start of the synced epoch to that step.
     pub useful: Duration,
     pub metrics: Metrics,
+    /// How an FLInstance's rounds stand, as JSON.
+    pub note: String,
     pub saving: Saving,
     pub tables: TableReport,
     pub synced: Synced,
@@ -79,6 +82,7 @@ impl WorkerStatus {
             step: 0,
             useful: Duration::ZERO,
             metrics: Metrics::new(),
+            note: String::new(),
             saving: Saving::default(),
             tables: TableReport::default(),
             synced: Synced::default(),

@@ -13,15 +13,25 @@ pub enum Role {
     #[default]
     Worker,
     Server,
+    /// These two are an FLInstance's. They have no agent, and the control plane knows nothing of them.
+    Client,
+    Owner,
 }
 
 impl Role {
+    /// In the order in which their pods are made.
+    pub const ALL: [Self; 4] = [Self::Server, Self::Worker, Self::Owner, Self::Client];
+
+    pub fn is_client(self) -> bool {
+        self >= Self::Client
+    }
+
     pub fn name(self) -> &'static str {
-        ["worker", "server"][self as usize]
+        ["worker", "server", "client", "owner"][self as usize]
     }
 
     pub fn named(name: &str) -> Self {
-        if name == Self::Server.name() { Self::Server } else { Self::Worker }
+        Self::ALL.into_iter().find(|role| role.name() == name).unwrap_or_default()
     }
 }
 

@@ -234,6 +234,13 @@ impl Reporter {
         change(&mut self.0.state.lock().status.tables);
     }
 
+    /// Likewise.
+    pub fn note(&self, note: String) {
+        if note.len() <= limits::NOTE_BYTES {
+            self.0.state.lock().status.note = note;
+        }
+    }
+
     /// The newest membership that the process has heard of.
     pub fn membership(&self) -> Arc<Membership> {
         self.0.state.lock().membership.clone()

@@ -73,7 +73,8 @@ impl Archive {
                 .write(&manifest_in(&folder), Manifest::of(step, files, annexes.clone()).encode())
                 .await?;
             // What cannot be removed now is tried again after the next snapshot.
-            if let Ok(mut needed) = prune(place, &earlier, keep.saturating_sub(1)).await
+            if (earlier.len() >= keep || !annexes.is_empty())
+                && let Ok(mut needed) = prune(place, &earlier, keep.saturating_sub(1)).await
                 && !annexes.is_empty()
             {
                 needed.extend(annexes.iter().cloned());
@@ -113,6 +114,15 @@ impl Archive {
         damage.map_or(Ok(None), |why| Err(Error::Damaged(format!("no checkpoint is whole; {why}"))))
     }
 
+    /// Of the newest snapshot of `step`, for reading that one.
+    pub fn at_step(&self, step: u64) -> Result<Option<Self>, Error> {
+        let found = self
+            .with(folders)?
+            .into_iter()
+            .find(|(_, folder)| folder.ends_with(&format!("-step-{step}")));
+        Ok(found.map(|(_, folder)| Self::new(&format!("{}/{folder}", self.uri), &self.s3)))
+    }
+
     pub fn uri(&self) -> &str {
         &self.uri
     }
@@ -124,6 +134,15 @@ impl Archive {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(async { work(&Place::open(&self.uri, &self.s3)?).await })
     }
+}
+
+/// Any file on a volume or in S3.
+pub fn read_file(uri: &str, s3: &S3Settings) -> Result<Bytes, Error> {
+    let (folder, file) = uri.rsplit_once('/').unwrap_or((".", uri));
+    Archive::new(folder, s3).with(async |place| {
+        let len = place.len(file).await?.ok_or(Error::Invalid("there is no such file".into()))?;
+        place.read(file, len).await
+    })
 }
 
 /// Each snapshot's number and folder, finished or not, the newest first.

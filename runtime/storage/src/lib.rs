@@ -16,7 +16,7 @@ mod manifest;
 mod memory;
 mod place;
 
-pub use archive::{Archive, Snapshot};
+pub use archive::{Archive, Snapshot, read_file};
 pub use bundle::{Bundle, Tensor};
 pub use bytes::Bytes;
 pub use manifest::Entry;

@@ -9,5 +9,5 @@ mod reduce;
 pub use copy::{claim, prefetch, refill};
 pub use dtype::{Bool, DType, Element};
 pub use half::{bf16, f16};
-pub use optimizer::{Optimizer, Update};
+pub use optimizer::{Optimizer, Squares, Update};
 pub use reduce::{Op, Reducer, reduce, scale};

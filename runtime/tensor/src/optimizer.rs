@@ -88,6 +88,19 @@ enum Rule {
         l1: f32,
         l2: f32,
     },
+    Yogi {
+        beta: f32,
+        rests: [f32; 2],
+        eps: f32,
+    },
+}
+
+/// How an adaptive optimiser follows the squares of its gradients, with which beta.
+#[derive(Clone, Copy)]
+pub enum Squares {
+    Sum,
+    Mean(f64),
+    Yogi(f64),
 }
 
 impl Optimizer {
@@ -218,6 +231,20 @@ fn power(base: f64, exponent: u64) -> f64 {
 }
 
 impl Update {
+    /// As in Reddi et al.'s "Adaptive Federated Optimization": Adam's state, and no bias correction.
+    pub fn adaptive(squares: Squares, beta: f64, eps: f64, rate: f64) -> Self {
+        let (kept, rest) = match squares {
+            Squares::Sum => (1.0, 1.0),
+            Squares::Mean(beta) | Squares::Yogi(beta) => (beta as f32, (1.0 - beta) as f32),
+        };
+        let (rests, beta, eps) = ([(1.0 - beta) as f32, rest], beta as f32, eps as f32);
+        let rule = match squares {
+            Squares::Yogi(_) => Rule::Yogi { beta, rests, eps },
+            _ => Rule::Adam { betas: [beta, kept], rests, correction: 1.0, eps, shrink: 1.0 },
+        };
+        Self { rule, rate: rate as f32, decay: 0.0 }
+    }
+
     /// `state` has [`Optimizer::state_len`] numbers, and `gradient` as many as `weights`.
     #[inline]
     pub fn apply(&self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
@@ -259,6 +286,14 @@ fn apply(update: &Update, weights: &mut [f32], state: &mut [f32], gradient: &[f3
                 let g = g + decay * w;
                 let (m, v) = (betas[0] * m + rests[0] * g, betas[1] * v + rests[1] * g * g);
                 [w * shrink - rate * (m / (v.sqrt() * correction + eps)), m, v]
+            });
+        }
+        Rule::Yogi { beta, rests, eps } => {
+            let (means, squares) = state.split_at_mut(weights.len());
+            sweep([weights, means, squares], gradient, |[w, m, v], g| {
+                let sign = f32::from(v > g * g) - f32::from(v < g * g);
+                let (m, v) = (beta * m + rests[0] * g, v - rests[1] * g * g * sign);
+                [w - rate * (m / (v.sqrt() + eps)), m, v]
             });
         }
         // It divides by the rate, which a warm-up starts at zero.

@@ -4,13 +4,14 @@
 use std::fmt;
 use std::str::FromStr;
 
-use ring::signature::{Ed25519KeyPair, KeyPair};
+use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone)]
-pub struct Key(pub(crate) [u8; 32]);
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Key(#[serde(with = "hex")] pub(crate) [u8; 32]);
 
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub struct PublicKey(pub(crate) [u8; 32]);
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+pub struct PublicKey(#[serde(with = "hex")] pub(crate) [u8; 32]);
 
 #[derive(Debug, thiserror::Error)]
 #[error("a key must be 64 hexadecimal digits")]
@@ -33,13 +34,26 @@ impl Key {
     }
 
     pub fn public(&self) -> PublicKey {
-        let pair = Ed25519KeyPair::from_seed_unchecked(&self.0).expect("any 32 bytes are a seed");
-        PublicKey(pair.public_key().as_ref().try_into().expect("Ed25519 keys have 32 bytes"))
+        PublicKey(self.pair().public_key().as_ref().try_into().expect("Ed25519 keys have 32 bytes"))
+    }
+
+    pub fn sign(&self, message: &[u8]) -> Vec<u8> {
+        self.pair().sign(message).as_ref().into()
+    }
+
+    fn pair(&self) -> Ed25519KeyPair {
+        Ed25519KeyPair::from_seed_unchecked(&self.0).expect("any 32 bytes are a seed")
     }
 
     /// The secret itself, as text that [`FromStr`] reads.
     pub fn expose(&self) -> String {
         hex::encode(self.0)
+    }
+}
+
+impl PublicKey {
+    pub fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        UnparsedPublicKey::new(&ED25519, self.0).verify(message, signature).is_ok()
     }
 }
 

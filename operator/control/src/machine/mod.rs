@@ -155,6 +155,7 @@ impl Machine {
         }
         next.orders.revision += 1;
         (next.ledger.step, next.ledger.metrics) = (step, self.metrics());
+        next.ledger.note = self.note();
         Some(next)
     }
 
@@ -207,6 +208,7 @@ impl Machine {
             ready: ready.count() as u32,
             step: self.step(),
             metrics: self.metrics(),
+            note: self.note(),
             retired: names(&|pod| !pod.is_crashed(orders) && !pod.stays(orders)),
             connected: names(&|pod| pod.is_connected()),
         }
@@ -233,6 +235,13 @@ impl Machine {
         }
         merged.retain(|_, value| value.is_finite());
         merged
+    }
+
+    /// The word of a member that has come furthest.
+    fn note(&self) -> String {
+        let noted = self.statuses().filter(|status| !status.note.is_empty());
+        let newest = noted.max_by_key(|status| (status.synced.epoch, status.finished, status.step));
+        newest.map_or(&self.record.ledger.note, |status| &status.note).clone()
     }
 
     fn statuses(&self) -> impl Iterator<Item = &WorkerStatus> {
@@ -306,6 +315,7 @@ impl Draft<'_> {
         }
         self.note_checkpoints();
         self.list_servers();
+        self.next.orders.membership.settings.clone_from(&self.machine.roster.settings);
         if self.next.orders.elastic {
             self.advance_epochs();
         } else if machine.roster.suspended {

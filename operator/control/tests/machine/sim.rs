@@ -25,6 +25,7 @@ pub struct Sim {
 impl Sim {
     pub fn new(replicas: u32, min_replicas: u32) -> Self {
         let roster = Roster {
+            settings: String::new(),
             replicas,
             min_replicas,
             processes: 1,

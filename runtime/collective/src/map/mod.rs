@@ -121,7 +121,7 @@ impl Pool {
                 }
                 let jobs: Vec<_> = shares.iter().map(|share| share.jobs.clone()).collect();
                 outputs = Some(map.collect(&workers, &jobs, &pool.ask(world, shares)?));
-                between_calls(world)?;
+                world.regroup_if_due()?;
             }
             Ok(())
         })?;
@@ -207,7 +207,7 @@ impl Pool {
         let answer = wire::encode(&self.worker.run(Share::decode(share)?)?);
         world.allgather(&[answer.len() as u64])?;
         world.gather(&answer, &mut [], driver)?;
-        between_calls(world)
+        world.regroup_if_due()
     }
 }
 
@@ -221,10 +221,4 @@ fn order(world: &World, kind: u64, shares: &[&[u8]]) -> Result<(), Error> {
 fn checkpoint(world: &mut World, mut state: Vec<u8>, driver: usize) -> Result<(), Error> {
     world.broadcast_bytes(&mut state, driver)?;
     world.checkpoint(&state)
-}
-
-/// Workers join and leave here.
-fn between_calls(world: &mut World) -> Result<(), Error> {
-    let wishes = world.pool_wishes(crate::world::Wishes { save: false, ..world.wishes() })?;
-    world.grant(wishes)
 }

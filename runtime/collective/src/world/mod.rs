@@ -12,9 +12,10 @@ use std::sync::Arc;
 
 use shoal_core::env::StorageSettings;
 use shoal_core::limits;
-use shoal_member::{Admission, Member};
+use shoal_member::{Admission, Member, Reporter};
 use shoal_storage::Bytes;
 use shoal_transport::Error as Fault;
+use shoal_transport::tcp::Settings;
 use shoal_transport::waiting::NAP;
 
 pub use self::companion::{COMPANION_FILE, Companion, Stored, Writing};
@@ -39,6 +40,7 @@ pub fn run<T>(train: impl FnMut(&mut World) -> Result<T, Error>) -> Result<Optio
 pub struct World {
     group: Group,
     member: Member,
+    settings: Settings,
     replica: Replica,
     pub(crate) held: Held,
     /// That state came from another worker or from storage, and the program has yet to take it.
@@ -81,7 +83,8 @@ impl World {
     pub fn init_with(companion: Option<Arc<dyn Companion>>) -> Result<Option<Self>, Error> {
         let storage = StorageSettings::from_env().map_err(Error::during("join the job"))?;
         let admission = Admission::obtain().map_err(Error::during("join the job"))?;
-        let group = Group::open(admission.settings.clone(), admission.host)?;
+        let settings = admission.settings.clone();
+        let group = Group::open(settings.clone(), admission.host)?;
         Faults::from_env()?.map(|faults| group.faults().set(faults));
         let member = admission.join(group.contact(), group.alarm().clone());
         let member = member.map_err(Error::during("join the job"))?;
@@ -93,6 +96,7 @@ impl World {
             companion,
             group,
             member,
+            settings,
             replica: Replica::default(),
             held: Held::default(),
             has_arrived: false,
@@ -179,6 +183,36 @@ impl World {
         self.companion.iter().try_for_each(|companion| companion.check())?;
         let wishes = self.end_step(|held| *held = Held::Lazy(state), self.wishes())?;
         self.grant(wishes)
+    }
+
+    /// Like [`Self::checkpoint_parts`], but it returns only once storage has the state, and no worker
+    /// joins or leaves here. They do at [`Self::regroup_if_due`].
+    pub fn checkpoint_durably(&mut self, state: &[&[u8]]) -> Result<(), Error> {
+        self.end_step(|held| held.copy(state), Wishes::default())?;
+        self.await_storage()
+    }
+
+    /// Waits until storage has the last step. Every rank calls it.
+    pub fn await_storage(&mut self) -> Result<(), Error> {
+        if self.version() > 0 {
+            self.save_for_good()?;
+        }
+        self.group.barrier()
+    }
+
+    /// Lets workers join and leave, at a point where the last checkpoint holds all that matters.
+    pub fn regroup_if_due(&mut self) -> Result<(), Error> {
+        let wishes = self.pool_wishes(Wishes { save: false, ..self.wishes() })?;
+        self.grant(wishes)
+    }
+
+    pub fn reporter(&self) -> Reporter {
+        self.member.reporter()
+    }
+
+    /// This worker's address, and the job's key.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     /// Shows a number in the job's status and metrics. If ranks differ, the lowest one's counts.
@@ -307,9 +341,11 @@ impl World {
         let Some(durable) = self.durable.as_mut().filter(|_| self.group.rank() == 0) else {
             return Ok(());
         };
-        durable.set_blocking(true);
         while !durable.insist(version, &self.held, &locals, &mut is_stale)? {
             durable.await_writer(NAP);
+            if durable.has_failed() {
+                durable.set_blocking(true);
+            }
             let alarm = self.group.alarm();
             alarm
                 .check_wait(NAP)

@@ -3,6 +3,7 @@
 //! A step's samples depend only on the seed and the step, so the model comes out the same, within
 //! rounding, whichever workers were there.
 
+pub mod client;
 mod network;
 mod samples;
 

@@ -35,6 +35,14 @@ impl Network {
         self.state.len() / 3
     }
 
+    /// Each layer's shape and weights.
+    pub fn layers(&mut self) -> [(Vec<usize>, &mut [f32]); 2] {
+        let mut rest = &mut self.state[..];
+        self.shapes.map(|(rows, columns)| {
+            (vec![rows, columns], rest.split_off_mut(..rows * columns).unwrap_or_default())
+        })
+    }
+
     pub fn state(&self) -> &[u8] {
         bytemuck::cast_slice(&self.state)
     }

@@ -40,13 +40,22 @@ pub fn load(arguments: &Arguments) -> anyhow::Result<(Samples, Samples)> {
         .data
         .as_ref()
         .map_or_else(|| Ok(Table::digits()), |path| Table::read(path, label))?;
-    let (mut train, mut test) = match &arguments.test {
+    let (train, test) = match &arguments.test {
         Some(path) => {
             let column = label.filter(|label| !Path::new(label).is_file());
             (data, Table::read(path, arguments.test_label.as_deref().or(column))?)
         }
         None => data.hold_out(),
     };
+    prepare(train, test)
+}
+
+pub fn digits() -> anyhow::Result<(Samples, Samples)> {
+    let (train, test) = Table::digits().hold_out();
+    prepare(train, test)
+}
+
+fn prepare(mut train: Table, mut test: Table) -> anyhow::Result<(Samples, Samples)> {
     ensure!(test.rows() > 0, "the data needs at least 5 rows, since every fifth is held out");
     ensure!(
         test.width == train.width,

@@ -1,0 +1,187 @@
+//! A client's requests. Each is tried again until the servers answer, however long they are away.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use reqwest::Method;
+use shoal_storage::{Bytes, Pages};
+use shoal_transport::tls;
+use shoal_transport::waiting::{self, NAP};
+
+use crate::messages::{BADGE, Instruction, Message, Refusal, decode, encode};
+use crate::{Credentials, Error};
+
+const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
+/// A longer outage is worth a line on standard error.
+const NOTABLE: Duration = Duration::from_secs(5);
+/// A client that the instance runs gives up then, and is replaced unless the instance has ended.
+const HOPELESS: Duration = Duration::from_secs(300);
+const REPLY_BYTES: u64 = 64 << 30;
+
+pub struct Link {
+    runtime: tokio::runtime::Runtime,
+    http: reqwest::Client,
+    url: String,
+    badge: String,
+    is_inside: bool,
+}
+
+enum Failure {
+    Refused(Refusal),
+    Stranger,
+    Broken(String),
+}
+
+impl Link {
+    /// It speaks HTTP/1.1, unless `SHOAL_HTTP` is 2.
+    pub fn new(credentials: &Credentials) -> Result<Self, Error> {
+        let cannot =
+            |error: &dyn std::fmt::Display| Error::System(format!("make a connection: {error}"));
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(|it| cannot(&it))?;
+        let mut tls = Arc::unwrap_or_clone(tls::client(&credentials.key, credentials.servers));
+        let is_second = std::env::var("SHOAL_HTTP").is_ok_and(|version| version == "2");
+        tls.alpn_protocols = vec![if is_second { b"h2".into() } else { b"http/1.1".into() }];
+        let mut builder =
+            reqwest::Client::builder().tls_backend_preconfigured(tls).https_only(true);
+        builder = builder
+            .connect_timeout(Duration::from_secs(30))
+            .redirect(reqwest::redirect::Policy::none());
+        builder = builder.http2_adaptive_window(true).pool_idle_timeout(Duration::from_secs(25));
+        let http = if credentials.is_inside { builder.no_proxy() } else { builder }
+            .build()
+            .map_err(|it| cannot(&it))?;
+        let url = reqwest::Url::parse(&credentials.url).ok().filter(|url| url.scheme() == "https");
+        let url = url.ok_or_else(|| {
+            Error::Invalid(format!("{:?} is not https://HOST:PORT", credentials.url))
+        })?;
+        let url = url.as_str().trim_end_matches('/').into();
+        Ok(Self {
+            runtime,
+            http,
+            url,
+            is_inside: credentials.is_inside,
+            badge: hex::encode(encode(&credentials.badge())),
+        })
+    }
+
+    pub fn say(&self, attempt: u64, message: &Message) -> Result<Instruction, Error> {
+        let reply =
+            self.ask(Method::POST, &format!("message/{attempt}"), encode(message).into())?;
+        decode(&reply).ok_or(Error::Distrusted(
+            "their reply makes no sense; they may be of another release".into(),
+        ))
+    }
+
+    /// For a last word, which is not worth a wait.
+    pub fn mention(&self, message: &Message) {
+        let twice = async {
+            for _ in 0..2 {
+                if self.once(Method::POST, "message/0", encode(message).into()).await.is_ok() {
+                    break;
+                }
+            }
+        };
+        let _ = self.runtime.block_on(async { tokio::time::timeout(NOTABLE, twice).await });
+    }
+
+    pub fn get(&self, path: &str) -> Result<Bytes, Error> {
+        self.ask(Method::GET, path, Bytes::new())
+    }
+
+    pub fn put(&self, path: &str, body: Bytes) -> Result<(), Error> {
+        self.ask(Method::PUT, path, body).map(drop)
+    }
+
+    fn ask(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, Error> {
+        self.runtime.block_on(async {
+            let mut asking = std::pin::pin!(self.insist(method, path, body));
+            loop {
+                match tokio::time::timeout(NAP, &mut asking).await {
+                    Ok(reply) => return reply,
+                    Err(_) if !waiting::may_go_on() => return Err(Error::Cancelled),
+                    Err(_) => {}
+                }
+            }
+        })
+    }
+
+    async fn insist(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, Error> {
+        let (mut pause, mut since, mut has_told) = (RETRY.0, None, false);
+        loop {
+            let attempt = async {
+                // A server that will not have this client does not read its upload, and so cannot say why.
+                if method == Method::PUT && since.is_some() {
+                    self.once(Method::GET, "hello/", Bytes::new()).await?;
+                }
+                self.once(method.clone(), path, body.clone()).await
+            };
+            let why = match attempt.await {
+                Ok(reply) => return Ok(reply),
+                Err(Failure::Refused(Refusal::Unavailable(why)) | Failure::Broken(why)) => why,
+                Err(Failure::Refused(refusal)) => return Err(Error::Refused(refusal)),
+                Err(Failure::Stranger) => {
+                    let why = "it is another instance, or something in between ends TLS";
+                    return Err(Error::Invalid(format!(
+                        "{} lacks the key in this client's credentials: {why}",
+                        self.url
+                    )));
+                }
+            };
+            if since.get_or_insert_with(Instant::now).elapsed() > NOTABLE
+                && !std::mem::replace(&mut has_told, true)
+            {
+                eprintln!(
+                    "shoal: cannot reach {} ({why}); trying again until it answers",
+                    self.url
+                );
+            }
+            if self.is_inside && since.is_some_and(|since| since.elapsed() > HOPELESS) {
+                return Err(Error::System(format!("reach {}: {why}", self.url)));
+            }
+            tokio::time::sleep(pause.mul_f64(0.5 + rand::random::<f64>())).await;
+            pause = RETRY.1.min(pause * 2);
+        }
+    }
+
+    async fn once(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, Failure> {
+        let mut request = self
+            .http
+            .request(method.clone(), format!("{}/v1/{path}", self.url))
+            .header(BADGE, &self.badge)
+            .body(body);
+        // A frozen server's machine still answers TCP's probes. An upload's time has no bound.
+        if method == Method::POST {
+            request = request.timeout(Duration::from_secs(60));
+        }
+        let mut response = request.send().await.map_err(broken)?;
+        let (status, len) = (response.status(), response.content_length().unwrap_or(0));
+        if !status.is_success() || len < 1 << 20 {
+            let reply = response.bytes().await.map_err(broken)?;
+            let refusal = || {
+                Refusal::of(status.as_u16(), format!("{:.500}", String::from_utf8_lossy(&reply)))
+            };
+            return if status.is_success() { Ok(reply) } else { Err(Failure::Refused(refusal())) };
+        }
+        let too_long = || {
+            Failure::Refused(Refusal::Invalid(format!(
+                "there is no room for their reply of {len} bytes"
+            )))
+        };
+        let mut pages = Pages::new(len).ok().filter(|_| len <= REPLY_BYTES).ok_or_else(too_long)?;
+        let mut room = pages.bytes();
+        while let Some(chunk) = response.chunk().await.map_err(broken)? {
+            room.split_off_mut(..chunk.len()).ok_or_else(too_long)?.copy_from_slice(&chunk);
+        }
+        Ok(pages.freeze())
+    }
+}
+
+fn broken(error: reqwest::Error) -> Failure {
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+    let why = causes.last().map(ToString::to_string).unwrap_or_default();
+    // The error comes wrapped so deeply that only its words are left.
+    if why.contains("invalid peer certificate") { Failure::Stranger } else { Failure::Broken(why) }
+}

@@ -1,0 +1,288 @@
+//! One server's running sum of updates, and combining it with the others'.
+
+use std::io::{self, Read};
+
+use multiversion::multiversion;
+use rand::RngExt;
+use rand_distr::StandardNormal;
+use shoal_collective::{Error, Group, Op};
+use shoal_core::Metrics;
+
+use super::desk::Offer;
+use super::requests::unavailable;
+use super::staging::Staged;
+use crate::masking;
+use crate::messages::{Encoding, Kind, Refusal, Scalars, Weighting};
+use crate::robust::{Distances, trimmed_means};
+use crate::rounds::Attempt;
+use crate::scalars::{self, DIVISOR, MOST_METRICS, NAME_BYTES, SAMPLES, WEIGHT, power_of_two};
+use crate::settings::{Settings, Strategy};
+use crate::update::layout;
+use crate::weights::{CHUNK, count, largest};
+
+#[derive(Default)]
+pub struct Sums {
+    /// Integers under masking, and otherwise the bits of f64s.
+    words: Vec<u64>,
+    /// For a rule that needs each update.
+    kept: Option<Vec<Staged>>,
+}
+
+pub struct Totals {
+    pub weight: f64,
+    pub divisor: f64,
+    pub metrics: Metrics,
+}
+
+/// Checks what can be seen of an upload, and returns its weight.
+pub fn check(
+    Offer { terms, model, .. }: &Offer,
+    staged: &mut Staged,
+    scalars: &Scalars,
+) -> Result<f64, Refusal> {
+    let invalid = |why: &str| Err(Refusal::Invalid(format!("the update {why}")));
+    let needed: &[_] = if terms.kind == Kind::Train { &[WEIGHT, DIVISOR] } else { &[SAMPLES] };
+    let are_names_sound =
+        scalars.len() <= MOST_METRICS + 3 && scalars.keys().all(|name| name.len() <= NAME_BYTES);
+    if !are_names_sound || !needed.iter().all(|name| scalars.contains_key(*name)) {
+        return invalid("lacks its weight, or has too many metrics");
+    }
+    if matches!(terms.encoding, Encoding::Masked(_)) {
+        return Ok(1.0);
+    }
+    let [weight, divisor, samples] =
+        [WEIGHT, DIVISOR, SAMPLES].map(|name| scalars.get(name).map_or(0.0, scalars::join));
+    let is_weight_sound = match terms.weighting {
+        _ if terms.kind != Kind::Train => true,
+        Weighting::Samples => weight == samples && divisor == samples,
+        Weighting::Fair { .. } => (0.0..=divisor).contains(&weight),
+        _ => weight == 1.0 && divisor == 1.0,
+    };
+    if !is_weight_sound || samples < 0.0 {
+        return invalid("has a weight that cannot be right");
+    }
+    let (mut reader, mut squares) =
+        (Reader::new(staged, &terms.encoding).map_err(unavailable)?, 0.0);
+    let norm =
+        if let Weighting::Clipped { norm, .. } = terms.weighting { Some(norm) } else { None };
+    for len in layout(model, terms.kind) {
+        let values = reader.values(len).map_err(unavailable)?;
+        if !largest(values).is_finite() {
+            return invalid("has a value that is not finite");
+        }
+        squares += norm.map_or(0.0, |_| values.iter().map(|it| it * it).sum::<f64>());
+    }
+    if norm.is_some_and(|norm| squares.sqrt() > norm * 1.000001) {
+        invalid("is past clipNorm")
+    } else {
+        Ok(weight)
+    }
+}
+
+struct Reader<'a> {
+    source: Box<dyn Read + 'a>,
+    encoding: &'a Encoding,
+    words: Vec<u64>,
+    values: Vec<f64>,
+}
+
+impl<'a> Reader<'a> {
+    fn new(staged: &'a mut Staged, encoding: &'a Encoding) -> io::Result<Self> {
+        Ok(Self {
+            source: staged.read_from(0)?,
+            encoding,
+            words: vec![0; CHUNK],
+            values: vec![0.0; CHUNK],
+        })
+    }
+
+    fn words(&mut self, len: usize) -> io::Result<&[u64]> {
+        self.source.read_exact(
+            &mut bytemuck::cast_slice_mut(&mut self.words)[..self.encoding.bytes(len)],
+        )?;
+        Ok(&self.words)
+    }
+
+    fn values(&mut self, len: usize) -> io::Result<&[f64]> {
+        self.words(len)?;
+        self.encoding.decode(bytemuck::cast_slice(&self.words), &mut self.values[..len]);
+        Ok(&self.values[..len])
+    }
+}
+
+impl Sums {
+    pub fn start(&mut self, offer: &Offer, strategy: &Strategy) {
+        self.words.clear();
+        self.words.resize(layout(&offer.model, offer.terms.kind).sum(), 0);
+        self.kept = (strategy.is_robust() && offer.terms.kind == Kind::Train).then(Vec::new);
+    }
+
+    pub fn add(
+        &mut self,
+        Offer { terms, model, .. }: &Offer,
+        mut staged: Staged,
+        weight: f64,
+    ) -> Result<(), Error> {
+        if let Some(kept) = &mut self.kept {
+            kept.push(staged);
+            return Ok(());
+        }
+        let (mut reader, mut rest) =
+            (Reader::new(&mut staged, &terms.encoding).map_err(unreadable)?, &mut self.words[..]);
+        for len in layout(model, terms.kind) {
+            let sums = rest.split_off_mut(..len).expect("it was counted");
+            match terms.encoding {
+                Encoding::Masked(_) => {
+                    masking::add(sums, reader.words(len).map_err(unreadable)?, false)
+                }
+                _ => add_weighted(
+                    bytemuck::cast_slice_mut(sums),
+                    reader.values(len).map_err(unreadable)?,
+                    weight,
+                ),
+            }
+        }
+        Ok(())
+    }
+
+    /// The mean change of each value, once [`Self::combine`] has succeeded.
+    pub fn means(&self) -> &[f64] {
+        bytemuck::cast_slice(&self.words)
+    }
+
+    /// Every server calls it, and gets the same bits. The inner error fails the attempt.
+    pub fn combine(
+        &mut self,
+        group: &Group,
+        offer: &Offer,
+        attempt: &Attempt,
+        settings: &Settings,
+    ) -> Result<Result<Totals, String>, Error> {
+        let mut scalars = scalars::total(attempt.scalars());
+        if group.rank() == 0 {
+            self.add_noise(offer, settings);
+        }
+        if attempt.is_masked() {
+            if !self.unmask(group, attempt, &mut scalars)? {
+                return Ok(Err(
+                    "some client's shares do not give the secret that it committed to".into()
+                ));
+            }
+        } else if self.kept.is_some() {
+            self.choose(group, offer, &settings.strategy)?;
+        } else {
+            group.allreduce::<f64>(bytemuck::cast_slice_mut(&mut self.words), Op::Sum)?;
+        }
+        let [weight, divisor, samples] = [WEIGHT, DIVISOR, SAMPLES]
+            .map(|name| scalars.remove(name).map_or(0.0, |it| scalars::join(&it)));
+        let mean = |(name, sum): (String, _)| (name, scalars::join(&sum) / samples);
+        let metrics = scalars.into_iter().filter(|_| samples > 0.0).map(mean).collect();
+        if offer.terms.kind == Kind::Train && !(weight > 0.0 && divisor > 0.0) {
+            return Ok(Err(
+                "the updates have no weight, as when every client reports 0 samples".into()
+            ));
+        }
+        let mut rest = &mut self.words[..];
+        for (number, (name, tensor)) in offer.model.tensors.iter().enumerate() {
+            let sums = rest.split_off_mut(..count(tensor)).unwrap_or_default();
+            let divisor = match settings.privacy {
+                // The number of updates has had no noise.
+                Some(_) => attempt.cohort.size as f64,
+                _ if self.kept.is_some() => 1.0,
+                _ if offer.model.is_buffer(name) => weight,
+                _ => divisor,
+            };
+            match &offer.terms.encoding {
+                Encoding::Masked(units) => {
+                    let factor = power_of_two(units[number]) / divisor;
+                    sums.iter_mut().for_each(|sum| *sum = (*sum as i64 as f64 * factor).to_bits());
+                }
+                _ => sums
+                    .iter_mut()
+                    .for_each(|sum| *sum = (f64::from_bits(*sum) * divisor.recip()).to_bits()),
+            }
+        }
+        Ok(Ok(Totals { weight, divisor, metrics }))
+    }
+
+    fn add_noise(&mut self, Offer { terms, model, .. }: &Offer, settings: &Settings) {
+        let Some(privacy) = settings.privacy else { return };
+        let (mut rest, mut random) = (&mut self.words[..], rand::rng());
+        for (number, (name, tensor)) in model.tensors.iter().enumerate() {
+            let sums = rest.split_off_mut(..count(tensor)).unwrap_or_default();
+            for sum in sums.iter_mut().filter(|_| !model.is_buffer(name)) {
+                let noise = random.sample::<f64, _>(StandardNormal)
+                    * privacy.noise_multiplier
+                    * privacy.clip_norm;
+                *sum = match &terms.encoding {
+                    Encoding::Masked(units) => sum
+                        .wrapping_add_signed((noise / power_of_two(units[number])).round() as i64),
+                    _ => (f64::from_bits(*sum) + noise).to_bits(),
+                };
+            }
+        }
+    }
+
+    /// Each server takes some of the masks out. False if shares are wrong.
+    fn unmask(
+        &mut self,
+        group: &Group,
+        attempt: &Attempt,
+        scalars: &mut Scalars,
+    ) -> Result<bool, Error> {
+        let masks = attempt.leftover_masks(group.rank(), group.size());
+        scalars.values_mut().filter(|_| group.rank() > 0).for_each(|limbs| limbs.fill(0));
+        masking::apply(masks.as_deref().unwrap_or_default(), &mut self.words, scalars);
+        let mut small: Vec<_> =
+            scalars.values().flatten().copied().chain([masks.is_none().into()]).collect();
+        group.allreduce(&mut small, Op::Sum)?;
+        scalars.values_mut().flatten().zip(&small).for_each(|(limb, sum)| *limb = *sum);
+        group.allreduce(&mut self.words, Op::Sum).map(|()| small.last() == Some(&0))
+    }
+
+    fn choose(&mut self, group: &Group, offer: &Offer, strategy: &Strategy) -> Result<(), Error> {
+        let (kept, means) = (
+            self.kept.get_or_insert_default(),
+            bytemuck::cast_slice_mut::<_, f64>(&mut self.words),
+        );
+        let mut clients = [kept.len() as u64];
+        group.allreduce(&mut clients, Op::Sum)?;
+        let clients = clients[0] as usize;
+        // Gives `each` a chunk of every client's update, and that chunk of the result.
+        let mut sweep = |each: &mut dyn FnMut(&[f64], &mut [f64])| {
+            let readers = kept.iter_mut().map(|staged| Reader::new(staged, &offer.terms.encoding));
+            let (mut readers, mut rest) =
+                (readers.collect::<io::Result<Vec<_>>>().map_err(unreadable)?, &mut *means);
+            layout(&offer.model, Kind::Train).try_for_each(|len| {
+                let mut own = Vec::new();
+                readers
+                    .iter_mut()
+                    .try_for_each(|it| it.values(len).map(|values| own.extend_from_slice(values)))
+                    .map_err(unreadable)?;
+                each(
+                    &group.allgather_uneven(&own)?.concat(),
+                    rest.split_off_mut(..len).expect("it was counted"),
+                );
+                Ok::<_, Error>(())
+            })
+        };
+        if let Some(cut) = strategy.cut(clients) {
+            return sweep(&mut |values, means| trimmed_means(values, cut, means));
+        }
+        let mut distances = Distances::new(clients);
+        sweep(&mut |values, means| distances.add(values, means.len()))?;
+        let chosen = distances.krum(strategy.byzantine.unwrap_or(1));
+        sweep(&mut |values, means| {
+            means.copy_from_slice(&values[chosen * means.len()..][..means.len()])
+        })
+    }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn add_weighted(sums: &mut [f64], values: &[f64], weight: f64) {
+    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
+}
+
+fn unreadable(error: io::Error) -> Error {
+    Error::System(format!("read a staged upload: {error}"))
+}
