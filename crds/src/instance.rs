@@ -266,7 +266,9 @@ pub struct RoundsStatus {
     pub round: String,
     /// The first 20 clients that it waits for.
     pub late_clients: Vec<String>,
-    /// Those that went into the last iteration.
+    /// Those that have ever called, and so are owed the final model.
+    pub clients: i32,
+    /// The updates that went into the last iteration.
     pub updates: i32,
     /// What the servers last said that they were doing.
     pub activity: String,

@@ -4,6 +4,7 @@ import argparse
 
 import calls
 import collectives
+import federated
 import pods
 import python_calls
 import recovery
@@ -17,6 +18,7 @@ SUITES = {
     "recovery": recovery,
     "training": training,
     "tables": tables,
+    "federated": federated,
     "pods": pods,
 }
 

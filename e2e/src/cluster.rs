@@ -139,7 +139,7 @@ impl Drop for Namespace {
     fn drop(&mut self) {
         if std::thread::panicking() && self.is_own {
             for words in [
-                "get trainingjobs,pods -o wide",
+                "get trainingjobs,flinstances,pods -o wide",
                 "get events --field-selector involvedObject.kind=TrainingJob",
                 "logs -l shoal.dev/job --prefix --tail=8",
             ] {
@@ -147,7 +147,7 @@ impl Drop for Namespace {
             }
         }
         if self.is_own {
-            let _ = self.try_kubectl("delete trainingjobs --all", "");
+            let _ = self.try_kubectl("delete trainingjobs,flinstances --all", "");
             let _ = self.try_kubectl(&format!("delete namespace {} --wait=false", self.name), "");
         }
     }

@@ -72,3 +72,11 @@ class Job:
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path)
+
+
+@pytest.fixture
+def instance(tmp_path):
+    from federation import Instance
+
+    yield (own := Instance(tmp_path))
+    own.stop()

@@ -1,5 +1,6 @@
 //! Scenarios on a real cluster of two or more nodes. `docs/testing.md` says how to run them.
 
+mod federated;
 mod install;
 mod jobs;
 mod monitoring;
@@ -50,6 +51,14 @@ fn recommending(namespace: &Namespace, servers: u32) -> Job<'_> {
     let job = namespace.submit("ratings", spec, running(&Vec::from_iter(command.split(' '))));
     job.await_training(2);
     job
+}
+
+/// An FLInstance named "sites", with three clients of its own. It needs the claim.
+fn federating(namespace: &Namespace, mut spec: Value) {
+    let pod = running(&["shoal", "workload", "fl-client", "--pause-ms=100"]);
+    (spec["iterations"], spec["storage"]) = (10_000.into(), json!({"claimName": "data"}));
+    spec["clients"] = json!({"replicas": 3, "template": {"spec": pod}});
+    namespace.apply(&json!({"apiVersion": "shoal.dev/v1alpha1", "kind": "FLInstance", "metadata": {"name": "sites"}, "spec": spec}));
 }
 
 /// The steps that a pod has begun, in order.

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use shoal_e2e::cluster::{Background, Namespace, output};
 use shoal_e2e::{GARBAGE, send_garbage, until};
 
-use crate::{endless, endless_with, recommending};
+use crate::{endless, endless_with, federating, recommending};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -49,16 +49,14 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
         json!({"workers": {"replicas": 2}, "storage": {"claimName": "data"}}),
     );
     recommending(&namespace, 1);
+    federating(&namespace, json!({"cohort": {"size": 3}, "privacy": {"clipNorm": 1, "noiseMultiplier": 1}}));
     // A series' first increase is invisible to rate(), so etcd is given more to do.
     namespace.shell(&job.pod_names()[0], "kill -9 -1").unwrap();
     let installed = system.get("configmap -l grafana_dashboard=1");
-    let dashboard: Value =
-        serde_json::from_str(installed["items"][0]["data"]["jobs.json"].as_str().unwrap()).unwrap();
-    let targets = dashboard["panels"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .flat_map(|panel| panel["targets"].as_array().unwrap());
+    let files = installed["items"][0]["data"].as_object().unwrap().values();
+    let dashboards: Vec<Value> = files.map(|file| serde_json::from_str(file.as_str().unwrap()).unwrap()).collect();
+    let panels = dashboards.iter().flat_map(|dashboard| dashboard["panels"].as_array().unwrap());
+    let targets = panels.flat_map(|panel| panel["targets"].as_array().unwrap());
     let queries: Vec<_> = targets.map(|target| target["expr"].as_str().unwrap()).collect();
     assert!(queries.len() >= 10);
     for query in queries {
@@ -74,7 +72,7 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
     });
     until("the restart", || values(&format!("sum(shoal_job_restarts_total{{{ours}}})")) == [1.0]);
 
-    namespace.kubectl("delete trainingjob train ratings");
+    namespace.kubectl("delete trainingjobs,flinstances --all");
     until("its series to go", || values(&format!("{{{ours}}}")).is_empty());
 }
 

@@ -3,6 +3,7 @@
 mod classify;
 mod durable;
 mod failures;
+mod federated;
 mod injected;
 mod processes;
 mod recovery;

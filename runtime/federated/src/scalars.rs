@@ -13,6 +13,8 @@ const LOWEST_BIT: i32 = -160;
 pub const WEIGHT: &str = "\0weight";
 pub const DIVISOR: &str = "\0divisor";
 pub const SAMPLES: &str = "\0samples";
+/// Counts the clients whose change to a tensor of zeros was too small for its unit.
+pub const FAINT: &str = "\0faint";
 /// The others are metrics, each times the samples. Training's and evaluation's share the job's names.
 pub const MOST_METRICS: usize = limits::METRICS / 2 - 2;
 pub const NAME_BYTES: usize = 100;

@@ -2,11 +2,11 @@
 
 use multiversion::multiversion;
 use shoal_core::Metrics;
-use shoal_storage::Dtype;
+use shoal_storage::{Dtype, Tensor};
 
 use crate::messages::{Encoding, Kind, Terms, Weighting};
 use crate::scalars::{
-    self, DIVISOR, MOST_METRICS, NAME_BYTES, SAMPLES, Scalars, WEIGHT, power_of_two,
+    self, DIVISOR, FAINT, MOST_METRICS, NAME_BYTES, SAMPLES, Scalars, WEIGHT, power_of_two,
 };
 use crate::weights::{self, CHUNK, Weights, chunks, count, largest, not_finite, read};
 
@@ -121,7 +121,7 @@ impl Update {
             numbers.retain(|_, _| !matches!(terms.weighting, Weighting::Clipped { .. }));
             numbers.extend([(WEIGHT.into(), weight), (DIVISOR.into(), divisor)]);
             let limit = power_of_two(62) / members as f64;
-            let (mut rest, mut most) = (bytemuck::cast_slice_mut::<_, u8>(&mut words), 0f64);
+            let (mut rest, mut sizes) = (bytemuck::cast_slice_mut::<_, u8>(&mut words), vec![0f64; model.tensors.len()]);
             changes(model, own, terms.weighting, |tensor, name, change| {
                 let size = largest(change);
                 if !(size as f32).is_finite() {
@@ -144,12 +144,17 @@ impl Update {
                     Encoding::Masked(units) => {
                         let factor =
                             factor * weight / power_of_two(units.get(tensor).copied().unwrap_or(0));
-                        most = most.max(size * factor);
+                        sizes[tensor] = sizes[tensor].max(size * factor);
                         quantise(change, factor, bytemuck::cast_slice_mut(bytes));
                     }
                 }
                 Ok(())
             })?;
+            let is_faint = |(size, old): (&f64, &Tensor)| *size > 0.0 && *size < 16.0 && weights::scale(old) == 0.0;
+            if matches!(terms.encoding, Encoding::Masked(_)) && !matches!(terms.weighting, Weighting::Clipped { .. }) {
+                numbers.insert(FAINT.into(), sizes.iter().zip(model.tensors.values()).any(is_faint).into());
+            }
+            let most = largest(&sizes);
             if most >= limit {
                 // In steps, so that it tells the servers little.
                 return Err(Unfit::TooLarge(

@@ -112,6 +112,12 @@ pub fn read<'a>(tensor: &Tensor, values: &Range<usize>, room: &'a mut [f64]) -> 
     room
 }
 
+/// Its [`largest`] value.
+pub fn scale(tensor: &Tensor) -> f64 {
+    let mut room = [0.0; CHUNK];
+    largest(&Vec::from_iter(chunks(count(tensor)).map(|chunk| largest(read(tensor, &chunk, &mut room)))))
+}
+
 pub fn is_float(tensor: &Tensor) -> bool {
     matches!(tensor.dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64)
 }
@@ -128,17 +134,14 @@ impl Weights {
 
     /// Each tensor's greatest magnitude. The error names one that cannot be a model's.
     pub(crate) fn scales(&self) -> Result<Vec<f64>, String> {
-        let scale = |(name, tensor): (&String, &Tensor)| {
+        let checked = |(name, tensor): (&String, &Tensor)| {
             check_form(name, tensor)?;
-            let mut room = [0.0; CHUNK];
-            let sizes = chunks(count(tensor)).map(|chunk| largest(read(tensor, &chunk, &mut room)));
-            let scale = largest(&sizes.collect::<Vec<_>>());
-            scale.is_finite().then_some(scale).ok_or_else(|| not_finite(name))
+            Some(scale(tensor)).filter(|scale| scale.is_finite()).ok_or_else(|| not_finite(name))
         };
         if self.count() == 0 {
             return Err("the model has no values".into());
         }
-        self.tensors.iter().map(scale).collect()
+        self.tensors.iter().map(checked).collect()
     }
 
     /// Whether it has the `model`'s names and shapes and, if it must be `exact`, its types.

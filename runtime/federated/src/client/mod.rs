@@ -37,6 +37,8 @@ pub struct Client {
     message: Option<Message>,
     /// The badges that it has checked.
     trusted: BTreeSet<Digest>,
+    /// It has said that it is waiting for a place.
+    was_put_off: bool,
 }
 
 /// This client's part in one attempt.
@@ -71,7 +73,7 @@ impl Client {
             model: None,
             part: None,
             message: Some(Message::Leave),
-            trusted: BTreeSet::new(),
+            trusted: BTreeSet::new(), was_put_off: false,
         })
     }
 
@@ -113,11 +115,11 @@ impl Client {
                     self.link.mention(&Message::Goodbye);
                 }
             }
-            Some(_) => {
+            None if self.message.is_none() => {}
+            _ => {
                 self.link.mention(&Message::Leave);
-                self.part = None;
+                (self.part, self.message) = (None, None);
             }
-            None => {}
         }
     }
 
@@ -127,7 +129,7 @@ impl Client {
             self.part.as_mut().and_then(|part| part.member.as_mut()).ok_or_else(out_of_turn);
         self.message = match instruction {
             Instruction::Later { seconds, why } => {
-                if !why.is_empty() {
+                if !why.is_empty() && !std::mem::replace(&mut self.was_put_off, true) {
                     eprintln!("shoal: {:.200}", why.escape_debug());
                 }
                 std::thread::sleep(std::time::Duration::from_secs(seconds.min(60)));
@@ -194,6 +196,7 @@ impl Client {
             .map(|safeguards| Member::new(&self.credentials, safeguards, &terms));
         let card = member.as_ref().map(|member| member.card.clone().into());
         self.part = Some(Part { terms, member, masks: Vec::new(), progress: Progress::Joined });
+        self.was_put_off = false;
         Ok(Message::Join(card))
     }
 

@@ -49,15 +49,22 @@ pub struct Rounds {
     /// The clients that are owed the final model.
     pub known: BTreeSet<String>,
     pub now: u64,
+    /// The last attempt that was summed, and whose updates, for those that missed the reply.
+    counted: (u64, BTreeSet<String>),
 }
 
 impl Rounds {
+    pub fn new(known: BTreeSet<String>) -> Self {
+ Self { known, ..Self::default() }
+}
+
     pub fn apply(&mut self, Event { client, attempt, what }: Event) -> Result<(), Refusal> {
         let late = || Err(Refusal::Late("that attempt is over".into()));
         if !self.known.contains(&client) && !matches!(self.stage, Stage::Finished(..)) {
             self.known.insert(client.clone());
         }
         match (&mut self.stage, what) {
+            (_, What::Update(_)) if self.counted.0 == attempt && self.counted.1.contains(&client) => return Err(Refusal::Repeated),
             (Stage::Finished(..), What::Said(Message::Goodbye)) => drop(self.known.remove(&client)),
             (Stage::Seeding(turn, length), What::Said(message)) => {
                 let has_left = |name: &String| *name == client && matches!(message, Message::Leave);
@@ -110,6 +117,9 @@ impl Rounds {
             }
             _ => return None,
         };
+        if let (Stage::Attempt(attempt), Outcome::Summed) = (&self.stage, &outcome) {
+ self.counted = (attempt.terms.attempt, attempt.survivors().cloned().collect());
+}
         Some((std::mem::take(&mut self.stage), outcome))
     }
 

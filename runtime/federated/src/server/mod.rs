@@ -112,7 +112,11 @@ impl Server {
             };
             match (model, ended) {
                 (Some(file), _) => self.take_model(world, &file)?,
-                (_, Some((Stage::Finished(..), _))) => return Ok(()),
+                (_, Some((stage @ Stage::Finished(..), _))) => {
+                    self.desk.board.write().rounds.stage = stage;
+                    self.report(world);
+                    return Ok(());
+                }
                 (_, Some((stage, outcome))) => self.conclude(world, stage, outcome)?,
                 _ if is_outdated
                     && !matches!(self.desk.board.read().rounds.stage, Stage::Finished(..)) =>
@@ -144,7 +148,7 @@ impl Server {
         // The first tick brings the settings, and so begins a stage.
         (self.heard, self.started, self.draft) = (String::new(), Instant::now(), None);
         self.desk.board.write().rounds =
-            Rounds { known: self.state.ledger.known.clone(), ..Rounds::default() };
+            Rounds::new(self.state.ledger.known.clone());
         Ok(())
     }
 
@@ -199,7 +203,10 @@ impl Server {
                 .into_iter();
             for event in events {
                 let is_model = matches!(event.what, What::Model(true));
-                let outcome = board.rounds.apply(event);
+                let outcome = match board.settings.revoked.contains(&event.client) {
+true => Err(requests::revoked(&event.client)),
+false => board.rounds.apply(event),
+};
                 (bearer, self.last_event) =
                     (bearer.or((is_model && outcome.is_ok()).then_some(rank)), Instant::now());
                 if let Some((cargo, verdict)) = own.next() {

@@ -95,6 +95,7 @@ impl Server {
             "epsilon": settings.privacy.map(|privacy| privacy.epsilon(ledger.spent)),
             "round": round,
             "lateClients": late,
+            "clients": rounds.known.len(),
             "updates": ledger.history.last().map_or(0, |last| last.updates),
             "activity": activity + &failure,
         });

@@ -131,7 +131,7 @@ impl Caller {
         let name = self.name.wait();
         (!settings.revoked.contains(name))
             .then_some(name)
-            .ok_or_else(|| Refusal::Forbidden(format!("the client {name} has been revoked")))
+            .ok_or_else(|| revoked(name))
     }
 
     fn offer(&self) -> Result<Arc<Offer>, Refusal> {
@@ -175,4 +175,8 @@ async fn stage(mut body: Incoming, lens: std::ops::Range<usize>) -> Result<Stage
 
 pub fn unavailable(error: std::io::Error) -> Refusal {
     Refusal::Unavailable(format!("the server cannot keep the upload: {error}"))
+}
+
+pub fn revoked(name: &str) -> Refusal {
+    Refusal::Forbidden(format!("the client {name} has been revoked"))
 }

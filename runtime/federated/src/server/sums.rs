@@ -15,7 +15,7 @@ use crate::masking;
 use crate::messages::{Encoding, Kind, Refusal, Scalars, Weighting};
 use crate::robust::{Distances, trimmed_means};
 use crate::rounds::Attempt;
-use crate::scalars::{self, DIVISOR, MOST_METRICS, NAME_BYTES, SAMPLES, WEIGHT, power_of_two};
+use crate::scalars::{self, DIVISOR, FAINT, MOST_METRICS, NAME_BYTES, SAMPLES, WEIGHT, power_of_two};
 use crate::settings::{Settings, Strategy};
 use crate::update::layout;
 use crate::weights::{CHUNK, count, largest};
@@ -31,6 +31,7 @@ pub struct Sums {
 pub struct Totals {
     pub weight: f64,
     pub divisor: f64,
+    pub is_faint: bool,
     pub metrics: Metrics,
 }
 
@@ -43,7 +44,7 @@ pub fn check(
     let invalid = |why: &str| Err(Refusal::Invalid(format!("the update {why}")));
     let needed: &[_] = if terms.kind == Kind::Train { &[WEIGHT, DIVISOR] } else { &[SAMPLES] };
     let are_names_sound =
-        scalars.len() <= MOST_METRICS + 3 && scalars.keys().all(|name| name.len() <= NAME_BYTES);
+        scalars.len() <= MOST_METRICS + 4 && scalars.keys().all(|name| name.len() <= NAME_BYTES);
     if !are_names_sound || !needed.iter().all(|name| scalars.contains_key(*name)) {
         return invalid("lacks its weight, or has too many metrics");
     }
@@ -173,7 +174,7 @@ impl Sums {
         } else {
             group.allreduce::<f64>(bytemuck::cast_slice_mut(&mut self.words), Op::Sum)?;
         }
-        let [weight, divisor, samples] = [WEIGHT, DIVISOR, SAMPLES]
+        let [weight, divisor, samples, faint] = [WEIGHT, DIVISOR, SAMPLES, FAINT]
             .map(|name| scalars.remove(name).map_or(0.0, |it| scalars::join(&it)));
         let mean = |(name, sum): (String, _)| (name, scalars::join(&sum) / samples);
         let metrics = scalars.into_iter().filter(|_| samples > 0.0).map(mean).collect();
@@ -202,7 +203,7 @@ impl Sums {
                     .for_each(|sum| *sum = (f64::from_bits(*sum) * divisor.recip()).to_bits()),
             }
         }
-        Ok(Ok(Totals { weight, divisor, metrics }))
+        Ok(Ok(Totals { weight, divisor, is_faint: faint > 0.0, metrics }))
     }
 
     fn add_noise(&mut self, Offer { terms, model, .. }: &Offer, settings: &Settings) {

@@ -43,6 +43,9 @@ pub fn review<'a>(
         let stretch = if model.is_buffer(name) { 1.0 } else { totals.divisor / totals.weight };
         ledger.scales[at] = size.max(largest(own) * stretch);
         let rounding = power_of_two(units[at]) / 2.0 / ledger.usual_weight;
+        if ledger.scales[at] == 0.0 && totals.is_faint && !own.is_empty() {
+            ledger.scales[at] = 64.0 * rounding;
+        }
         if ledger.scales[at] > 0.0 && rounding > TOLERANCE * ledger.scales[at] {
             blurred = Some(name);
         }
