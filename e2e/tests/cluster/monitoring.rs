@@ -49,12 +49,16 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
         json!({"workers": {"replicas": 2}, "storage": {"claimName": "data"}}),
     );
     recommending(&namespace, 1);
-    federating(&namespace, json!({"cohort": {"size": 3}, "privacy": {"clipNorm": 1, "noiseMultiplier": 1}}));
+    federating(
+        &namespace,
+        json!({"cohort": {"size": 3}, "privacy": {"clipNorm": 1, "noiseMultiplier": 1}}),
+    );
     // A series' first increase is invisible to rate(), so etcd is given more to do.
     namespace.shell(&job.pod_names()[0], "kill -9 -1").unwrap();
     let installed = system.get("configmap -l grafana_dashboard=1");
     let files = installed["items"][0]["data"].as_object().unwrap().values();
-    let dashboards: Vec<Value> = files.map(|file| serde_json::from_str(file.as_str().unwrap()).unwrap()).collect();
+    let dashboards: Vec<Value> =
+        files.map(|file| serde_json::from_str(file.as_str().unwrap()).unwrap()).collect();
     let panels = dashboards.iter().flat_map(|dashboard| dashboard["panels"].as_array().unwrap());
     let targets = panels.flat_map(|panel| panel["targets"].as_array().unwrap());
     let queries: Vec<_> = targets.map(|target| target["expr"].as_str().unwrap()).collect();

@@ -15,14 +15,22 @@ fn start(spec: Value, masking: Option<Safeguards>) -> (Run, impl Fn(&str) -> Cre
     fs::write(folder.path().join("fl.json"), manifest.to_string()).unwrap();
     let run = Run::start_in(folder, ["fl.json"]);
     run.await_status("its servers", |status| status["phase"] == "Running");
-    let keys: Value = serde_json::from_slice(&fs::read(run.path().join(".shoal/fl/latest/keys.json")).unwrap()).unwrap();
+    let keys: Value =
+        serde_json::from_slice(&fs::read(run.path().join(".shoal/fl/latest/keys.json")).unwrap())
+            .unwrap();
     let issuer: Issuer = serde_json::from_value(keys["issuer"].clone()).unwrap();
-    (run, move |name: &str| issuer.enroll(name, &format!("https://127.0.0.1:{}", keys["port"]), masking))
+    (run, move |name: &str| {
+        issuer.enroll(name, &format!("https://127.0.0.1:{}", keys["port"]), masking)
+    })
 }
 
 fn weights(values: &[f32]) -> Weights {
     let data = bytemuck::cast_slice(values).to_vec().into();
-    Weights { tensors: [("w".into(), Tensor { dtype: Dtype::F32, shape: vec![values.len()], data })].into(), ..Weights::default() }
+    Weights {
+        tensors: [("w".into(), Tensor { dtype: Dtype::F32, shape: vec![values.len()], data })]
+            .into(),
+        ..Weights::default()
+    }
 }
 
 /// Answers each task with `values`, unless it has no samples, and returns the final model.
@@ -41,35 +49,60 @@ fn take_part(credentials: Credentials, values: &[f32], samples: u64) -> Result<V
 #[test]
 fn a_thousand_clients_of_very_unequal_weights_are_masked_and_a_tenth_drop_out() {
     let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
-    rustix::process::setrlimit(rustix::process::Resource::Nofile, rustix::process::Rlimit { current: most, maximum: most }).unwrap();
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: most, maximum: most },
+    )
+    .unwrap();
     let cohort = json!({"size": 1000, "joinWindowSeconds": 600, "maskingWindowSeconds": 600});
     let safeguards = Safeguards { least_updates: 800, neighbours: None };
-    let (mut run, enroll) = start(json!({"iterations": 1, "servers": 2, "cohort": cohort}), Some(safeguards));
+    let (mut run, enroll) =
+        start(json!({"iterations": 1, "servers": 2, "cohort": cohort}), Some(safeguards));
     let values = |number: u32| [number as f32 / 999.0, -1.0, 1e-3 * (number % 7) as f32];
     let samples = |number: u32| if number.is_multiple_of(10) { 0 } else { 6u64.pow(number % 10) };
     let clients = Vec::from_iter((0..1000).map(|number| {
         let credentials = enroll(&number.to_string());
-        std::thread::spawn(move || take_part(credentials, &values(number), samples(number)).unwrap())
+        std::thread::spawn(move || {
+            take_part(credentials, &values(number), samples(number)).unwrap()
+        })
     }));
     assert_eq!(run.succeeds()["updates"], 900);
-    let total = |each: &dyn Fn(u32) -> f64| (0..1000).map(|number| samples(number) as f64 * each(number)).sum::<f64>();
+    let total = |each: &dyn Fn(u32) -> f64| {
+        (0..1000).map(|number| samples(number) as f64 * each(number)).sum::<f64>()
+    };
     let means = [0, 1, 2].map(|at| total(&|number| values(number)[at].into()) / total(&|_| 1.0));
     for client in clients {
-        assert!(client.join().unwrap().into_iter().zip(means).all(|(got, mean)| (f64::from(got) - mean).abs() < 1e-6));
+        assert!(
+            client
+                .join()
+                .unwrap()
+                .into_iter()
+                .zip(means)
+                .all(|(got, mean)| (f64::from(got) - mean).abs() < 1e-6)
+        );
     }
 }
 
 #[test]
 fn uploads_that_are_wrong_are_refused_with_the_reason_and_never_reach_the_model() {
-    let spec = json!({"iterations": 1, "cohort": {"size": 2}, "secureAggregation": {"enabled": false}});
+    let spec =
+        json!({"iterations": 1, "cohort": {"size": 2}, "secureAggregation": {"enabled": false}});
     let (mut run, enroll) = start(spec, None);
     let mut wary = enroll("wary");
     wary.masking = Some(Safeguards { least_updates: 3, neighbours: None });
-    assert!(take_part(wary, &[0.0; 2], 1).unwrap_err().to_string().contains("not as this client was enrolled"));
+    assert!(
+        take_part(wary, &[0.0; 2], 1)
+            .unwrap_err()
+            .to_string()
+            .contains("not as this client was enrolled")
+    );
     run.shoal("revoke fl --local --client wary").unwrap();
 
-    let (link, outsider) = (Link::new(&enroll("raw")).unwrap(), Link::new(&enroll("owner")).unwrap());
-    let Ok(Instruction::Invite(terms)) = link.say(0, &Message::Wait { can_seed: false }) else { panic!() };
+    let (link, outsider) =
+        (Link::new(&enroll("raw")).unwrap(), Link::new(&enroll("owner")).unwrap());
+    let Ok(Instruction::Invite(terms)) = link.say(0, &Message::Wait { can_seed: false }) else {
+        panic!()
+    };
     let (honest, (go, may_go)) = (enroll("honest"), std::sync::mpsc::channel());
     let honest = std::thread::spawn(move || {
         let mut client = Client::new(honest, None).unwrap();
@@ -81,7 +114,8 @@ fn uploads_that_are_wrong_are_refused_with_the_reason_and_never_reach_the_model(
     while !matches!(link.say(terms.attempt, &Message::Join(None)).unwrap(), Instruction::Work(_)) {}
 
     let body = |values: &[f32], weight: u64| {
-        let scalars = ["\0weight", "\0divisor", "\0samples"].map(|name| (name.into(), [0, 0, 0, 0, weight, 0, 0, 0]));
+        let scalars = ["\0weight", "\0divisor", "\0samples"]
+            .map(|name| (name.into(), [0, 0, 0, 0, weight, 0, 0, 0]));
         [bytemuck::cast_slice(values), &encode(&Scalars::from(scalars))[..]].concat()
     };
     let (path, right) = (format!("update/{}", terms.attempt), body(&[3.0, -1.0], 1));

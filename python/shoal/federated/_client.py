@@ -62,7 +62,9 @@ def connect(
     def tasks() -> Iterator[Task]:
         try:
             while fields := client.next_task():
-                yield (task := Task(client, form, fields))
+                # The download's memory can be used again once nothing refers to it.
+                task, fields = Task(client, form, fields), None
+                yield task
                 task._client = None
         finally:
             client.close()

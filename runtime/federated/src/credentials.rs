@@ -144,6 +144,7 @@ impl Credentials {
 
 #[test]
 fn a_file_of_format_1_opens_however_it_was_saved_unless_it_was_changed() {
+    // Its key opens nothing: the instance is long gone.
     let text = include_str!("../tests/site-1.shoal");
     assert!(Credentials::parse(&format!("\u{feff}{}", text.replace('\n', "\r\n"))).is_ok());
     assert!(Credentials::parse(&text.replace("north", "south")).is_err());

@@ -98,13 +98,14 @@ fn changes(
 }
 
 impl Update {
-    /// An evaluation has no `own` weights. `members` is the size of the cohort.
+    /// An evaluation has no `own` weights. `members` is the size of the cohort, and `words` is memory to use.
     pub fn new(
         terms: &Terms,
         model: &Weights,
         own: Option<&Weights>,
         (samples, metrics): (u64, &Metrics),
         members: usize,
+        mut words: Vec<u64>,
     ) -> Result<Self, Unfit> {
         check_metrics(metrics)?;
         if samples > MOST_SAMPLES {
@@ -114,14 +115,15 @@ impl Update {
         let mut numbers: Metrics =
             metrics.iter().map(|(name, value)| (name.clone(), value * samples)).collect();
         numbers.insert(SAMPLES.into(), samples);
-        let mut words = vec![0; payload_bytes(model, terms).div_ceil(8)];
+        words.resize(payload_bytes(model, terms).div_ceil(8), 0);
         if let Some(own) = own {
             own.check_like(model, false)?;
             let [factor, weight, divisor] = weigh(terms.weighting, model, own, samples, metrics)?;
             numbers.retain(|_, _| !matches!(terms.weighting, Weighting::Clipped { .. }));
             numbers.extend([(WEIGHT.into(), weight), (DIVISOR.into(), divisor)]);
             let limit = power_of_two(62) / members as f64;
-            let (mut rest, mut sizes) = (bytemuck::cast_slice_mut::<_, u8>(&mut words), vec![0f64; model.tensors.len()]);
+            let (mut rest, mut sizes) =
+                (bytemuck::cast_slice_mut::<_, u8>(&mut words), vec![0f64; model.tensors.len()]);
             changes(model, own, terms.weighting, |tensor, name, change| {
                 let size = largest(change);
                 if !(size as f32).is_finite() {
@@ -150,9 +152,16 @@ impl Update {
                 }
                 Ok(())
             })?;
-            let is_faint = |(size, old): (&f64, &Tensor)| *size > 0.0 && *size < 16.0 && weights::scale(old) == 0.0;
-            if matches!(terms.encoding, Encoding::Masked(_)) && !matches!(terms.weighting, Weighting::Clipped { .. }) {
-                numbers.insert(FAINT.into(), sizes.iter().zip(model.tensors.values()).any(is_faint).into());
+            let is_faint = |(size, old): (&f64, &Tensor)| {
+                *size > 0.0 && *size < 16.0 && weights::scale(old) == 0.0
+            };
+            if matches!(terms.encoding, Encoding::Masked(_))
+                && !matches!(terms.weighting, Weighting::Clipped { .. })
+            {
+                numbers.insert(
+                    FAINT.into(),
+                    sizes.iter().zip(model.tensors.values()).any(is_faint).into(),
+                );
             }
             let most = largest(&sizes);
             if most >= limit {

@@ -115,7 +115,9 @@ pub fn read<'a>(tensor: &Tensor, values: &Range<usize>, room: &'a mut [f64]) -> 
 /// Its [`largest`] value.
 pub fn scale(tensor: &Tensor) -> f64 {
     let mut room = [0.0; CHUNK];
-    largest(&Vec::from_iter(chunks(count(tensor)).map(|chunk| largest(read(tensor, &chunk, &mut room)))))
+    largest(&Vec::from_iter(
+        chunks(count(tensor)).map(|chunk| largest(read(tensor, &chunk, &mut room))),
+    ))
 }
 
 pub fn is_float(tensor: &Tensor) -> bool {

@@ -33,6 +33,15 @@ impl Pages {
     }
 }
 
+/// For a server. With a heap for each thread, what one has freed is of no use to the next.
+pub fn share_one_heap() {
+    // SAFETY: it takes two integers, and may be called at any time.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
+}
+
 /// A copy of `parts`, one after another, in `room` if that is large enough.
 pub fn joined(parts: &[Bytes], room: Option<Pages>) -> io::Result<Bytes> {
     let len: usize = parts.iter().map(Bytes::len).sum();

@@ -28,12 +28,7 @@ struct Server {
 
 /// Serves until the job lets this pod go, or it is leaving and has handed all its shards on.
 pub fn serve() -> Result<(), Error> {
-    // With a heap for each thread, what one has freed is of no use to the next, which breaks the budget.
-    // SAFETY: it takes two integers, and may be called at any time.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1)
-    };
+    shoal_storage::share_one_heap();
     let cannot =
         |error: &dyn std::fmt::Display| Error::System(format!("be a server of a job: {error}"));
     let storage = StorageSettings::from_env().map_err(|error| cannot(&error))?;

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use reqwest::Method;
-use shoal_storage::{Bytes, Pages};
+use shoal_storage::Bytes;
 use shoal_transport::tls;
 use shoal_transport::waiting::{self, NAP};
 
@@ -17,12 +18,16 @@ const NOTABLE: Duration = Duration::from_secs(5);
 /// A client that the instance runs gives up then, and is replaced unless the instance has ended.
 const HOPELESS: Duration = Duration::from_secs(300);
 const REPLY_BYTES: u64 = 64 << 30;
+/// More than this is asked for only as it arrives.
+const RESERVED_BYTES: u64 = 1 << 30;
 
 pub struct Link {
     runtime: tokio::runtime::Runtime,
     http: reqwest::Client,
     url: String,
     badge: String,
+    /// The last large reply, whose memory the next one takes if nobody still reads it.
+    download: Mutex<Bytes>,
     is_inside: bool,
 }
 
@@ -59,7 +64,7 @@ impl Link {
         })?;
         let url = url.as_str().trim_end_matches('/').into();
         Ok(Self {
-            runtime,
+            runtime, download: Mutex::default(),
             http,
             url,
             is_inside: credentials.is_inside,
@@ -165,17 +170,17 @@ impl Link {
             };
             return if status.is_success() { Ok(reply) } else { Err(Failure::Refused(refusal())) };
         }
-        let too_long = || {
-            Failure::Refused(Refusal::Invalid(format!(
-                "there is no room for their reply of {len} bytes"
-            )))
-        };
-        let mut pages = Pages::new(len).ok().filter(|_| len <= REPLY_BYTES).ok_or_else(too_long)?;
-        let mut room = pages.bytes();
-        while let Some(chunk) = response.chunk().await.map_err(broken)? {
-            room.split_off_mut(..chunk.len()).ok_or_else(too_long)?.copy_from_slice(&chunk);
+        if len > REPLY_BYTES {
+            return Err(Failure::Refused(Refusal::Invalid(format!("their reply has {len} bytes"))));
         }
-        Ok(pages.freeze())
+        let mut reply = std::mem::take(&mut *self.download.lock()).try_into_mut().unwrap_or_default();
+        reply.clear();
+        reply.reserve(len.min(RESERVED_BYTES) as usize);
+        while let Some(chunk) = response.chunk().await.map_err(broken)? {
+            reply.extend_from_slice(&chunk);
+        }
+        *self.download.lock() = reply.freeze();
+        Ok(self.download.lock().clone())
     }
 }
 

@@ -3,6 +3,7 @@
 mod link;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use shoal_core::Metrics;
 use shoal_storage::Bytes;
@@ -37,6 +38,8 @@ pub struct Client {
     message: Option<Message>,
     /// The badges that it has checked.
     trusted: BTreeSet<Digest>,
+    /// The last one's memory. New pages would cost as much as filling them.
+    upload: Arc<Vec<u64>>,
     /// It has said that it is waiting for a place.
     was_put_off: bool,
 }
@@ -73,7 +76,8 @@ impl Client {
             model: None,
             part: None,
             message: Some(Message::Leave),
-            trusted: BTreeSet::new(), was_put_off: false,
+            trusted: BTreeSet::new(),
+            was_put_off: false, upload: Arc::default(),
         })
     }
 
@@ -269,11 +273,12 @@ impl Client {
                 self.put_model(part.terms.attempt, &weights, metrics)
             }
             (Kind::Train, Some(_)) | (Kind::Evaluate, None) => {
+                let spare = Arc::try_unwrap(std::mem::take(&mut self.upload)).unwrap_or_default();
                 let members = part.member.as_ref().map_or(1, Member::cohort_size);
-                match Update::new(&part.terms, model, weights, (samples, metrics), members) {
+                match Update::new(&part.terms, model, weights, (samples, metrics), members, spare) {
                     Ok(update) => self.link.put(
                         &format!("update/{}", part.terms.attempt),
-                        sealed(update, part, model),
+                        sealed(update, part, model, &mut self.upload),
                     ),
                     Err(Unfit::Invalid(why)) => return Err(Error::Invalid(why)),
                     Err(Unfit::TooLarge(bits)) => {
@@ -318,8 +323,8 @@ impl Drop for Client {
 }
 
 /// The upload's bytes, under the part's masks.
-fn sealed(Update { mut words, mut scalars }: Update, part: &Part, model: &Weights) -> Bytes {
-    struct Owner(Vec<u64>);
+fn sealed(Update { mut words, mut scalars }: Update, part: &Part, model: &Weights, kept: &mut Arc<Vec<u64>>) -> Bytes {
+    struct Owner(Arc<Vec<u64>>);
     impl AsRef<[u8]> for Owner {
         fn as_ref(&self) -> &[u8] {
             bytemuck::cast_slice(&self.0)
@@ -331,5 +336,6 @@ fn sealed(Update { mut words, mut scalars }: Update, part: &Part, model: &Weight
     words.reserve_exact(end.div_ceil(8) - words.len());
     words.resize(end.div_ceil(8), 0);
     bytemuck::cast_slice_mut(&mut words)[start..end].copy_from_slice(&scalars);
-    Bytes::from_owner(Owner(words)).slice(..end)
+    *kept = Arc::new(words);
+    Bytes::from_owner(Owner(kept.clone())).slice(..end)
 }

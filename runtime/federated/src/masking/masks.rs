@@ -1,6 +1,7 @@
 //! Masks: AES-128 in counter mode, read as integers modulo 2⁶⁴.
 
-use ctr::cipher::{KeyIvInit, StreamCipher};
+use aes::Aes128Enc;
+use aes::cipher::{Array, BlockCipherEncrypt, KeyInit};
 use multiversion::multiversion;
 
 use super::derive;
@@ -8,9 +9,7 @@ use crate::messages::{Digest, digest};
 use crate::scalars::Scalars;
 
 /// What stays in the first cache while every mask is added to it.
-const WORDS: usize = 1024;
-
-type Stream = ctr::Ctr64LE<aes::Aes128Enc>;
+const WORDS: usize = 960;
 
 pub struct Mask {
     key: [u8; 16],
@@ -41,25 +40,26 @@ impl Mask {
 }
 
 pub fn apply(masks: &[Mask], words: &mut [u64], scalars: &mut Scalars) {
-    add_streams(masks, [0; 16], words);
+    add_streams(masks, [0; 2], words);
     // Each name has a stream of its own, so that clients need not agree on the names.
     for (name, limbs) in scalars {
         let start = digest(name);
-        add_streams(masks, std::array::from_fn(|at| start[at]), limbs);
+        add_streams(masks, bytemuck::pod_read_unaligned(&start[..16]), limbs);
     }
 }
 
-fn add_streams(masks: &[Mask], start: [u8; 16], words: &mut [u64]) {
-    let mut room = vec![0u64; WORDS.min(words.len())];
-    for masks in masks.chunks(16) {
-        let mut streams: Vec<_> =
-            masks.iter().map(|mask| Stream::new(&mask.key.into(), &start.into())).collect();
-        for words in words.chunks_mut(WORDS) {
-            let room = &mut room[..words.len()];
-            for (stream, mask) in streams.iter_mut().zip(masks) {
-                stream.write_keystream(bytemuck::cast_slice_mut(room));
-                add(words, room, mask.is_negative);
-            }
+/// The counter is a block's first word. All the masks share one run of counters.
+fn add_streams(masks: &[Mask], [first, nonce]: [u64; 2], words: &mut [u64]) {
+    let ciphers: Vec<_> = masks.iter().map(|mask| Aes128Enc::new(&mask.key.into())).collect();
+    let (mut counters, mut stream) = ([[0, nonce]; WORDS / 2], [[0u64; 2]; WORDS / 2]);
+    for (words, start) in words.chunks_mut(WORDS).zip((0..).step_by(WORDS / 2)).filter(|_| !masks.is_empty()) {
+        let blocks = words.len().div_ceil(2);
+        counters.iter_mut().zip(start..).for_each(|(counter, at)| counter[0] = first.wrapping_add(at));
+        for (cipher, mask) in ciphers.iter().zip(masks) {
+            let from = Array::cast_slice_from_core(bytemuck::cast_slice::<_, [u8; 16]>(&counters[..blocks]));
+            let into = Array::cast_slice_from_core_mut(bytemuck::cast_slice_mut::<_, [u8; 16]>(&mut stream[..blocks]));
+            cipher.encrypt_blocks_b2b(from, into).expect("they have one length");
+            add(words, stream.as_flattened(), mask.is_negative);
         }
     }
 }

@@ -350,8 +350,8 @@ impl Attempt {
     }
 
     pub fn survivors(&self) -> impl Iterator<Item = &String> {
- self.members.iter().filter(|member| member.scalars.is_some()).map(|member| &member.name)
-}
+        self.members.iter().filter(|member| member.scalars.is_some()).map(|member| &member.name)
+    }
 
     /// Each survivor's.
     pub fn scalars(&self) -> impl Iterator<Item = &Scalars> {

@@ -55,8 +55,8 @@ pub struct Rounds {
 
 impl Rounds {
     pub fn new(known: BTreeSet<String>) -> Self {
- Self { known, ..Self::default() }
-}
+        Self { known, ..Self::default() }
+    }
 
     pub fn apply(&mut self, Event { client, attempt, what }: Event) -> Result<(), Refusal> {
         let late = || Err(Refusal::Late("that attempt is over".into()));
@@ -64,7 +64,11 @@ impl Rounds {
             self.known.insert(client.clone());
         }
         match (&mut self.stage, what) {
-            (_, What::Update(_)) if self.counted.0 == attempt && self.counted.1.contains(&client) => return Err(Refusal::Repeated),
+            (_, What::Update(_))
+                if self.counted.0 == attempt && self.counted.1.contains(&client) =>
+            {
+                return Err(Refusal::Repeated);
+            }
             (Stage::Finished(..), What::Said(Message::Goodbye)) => drop(self.known.remove(&client)),
             (Stage::Seeding(turn, length), What::Said(message)) => {
                 let has_left = |name: &String| *name == client && matches!(message, Message::Leave);
@@ -118,8 +122,8 @@ impl Rounds {
             _ => return None,
         };
         if let (Stage::Attempt(attempt), Outcome::Summed) = (&self.stage, &outcome) {
- self.counted = (attempt.terms.attempt, attempt.survivors().cloned().collect());
-}
+            self.counted = (attempt.terms.attempt, attempt.survivors().cloned().collect());
+        }
         Some((std::mem::take(&mut self.stage), outcome))
     }
 

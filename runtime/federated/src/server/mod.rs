@@ -61,6 +61,7 @@ struct Server {
 
 /// Serves until the instance has finished, or lets this pod go.
 pub fn serve() -> Result<(), Error> {
+    shoal_storage::share_one_heap();
     let Some(mut world) = World::init()? else { return Ok(()) };
     let settings = parse(&world.reporter().membership().settings)?;
     let (desk, own) = (Arc::new(Desk::default()), world.settings());
@@ -147,8 +148,7 @@ impl Server {
         world.await_storage()?;
         // The first tick brings the settings, and so begins a stage.
         (self.heard, self.started, self.draft) = (String::new(), Instant::now(), None);
-        self.desk.board.write().rounds =
-            Rounds::new(self.state.ledger.known.clone());
+        self.desk.board.write().rounds = Rounds::new(self.state.ledger.known.clone());
         Ok(())
     }
 
@@ -204,9 +204,9 @@ impl Server {
             for event in events {
                 let is_model = matches!(event.what, What::Model(true));
                 let outcome = match board.settings.revoked.contains(&event.client) {
-true => Err(requests::revoked(&event.client)),
-false => board.rounds.apply(event),
-};
+                    true => Err(requests::revoked(&event.client)),
+                    false => board.rounds.apply(event),
+                };
                 (bearer, self.last_event) =
                     (bearer.or((is_model && outcome.is_ok()).then_some(rank)), Instant::now());
                 if let Some((cargo, verdict)) = own.next() {

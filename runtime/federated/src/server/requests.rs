@@ -129,9 +129,7 @@ impl Caller {
             let _ = self.name.set(badge.name);
         }
         let name = self.name.wait();
-        (!settings.revoked.contains(name))
-            .then_some(name)
-            .ok_or_else(|| revoked(name))
+        (!settings.revoked.contains(name)).then_some(name).ok_or_else(|| revoked(name))
     }
 
     fn offer(&self) -> Result<Arc<Offer>, Refusal> {

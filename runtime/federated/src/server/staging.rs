@@ -1,14 +1,14 @@
 //! An upload, kept until it is whole: in memory while there is room, and otherwise on disk.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
 use shoal_core::env;
 
 /// For all uploads together.
-const MEMORY_BYTES: usize = 24 << 20;
+const MEMORY_BYTES: usize = 17 << 20;
 
 /// Buffers that are free, since new pages cost as much as the work on them, and the bytes of those that are not.
 static POOL: Mutex<(Vec<Vec<u8>>, usize)> = Mutex::new((Vec::new(), 0));
@@ -43,7 +43,7 @@ impl Staged {
         }
     }
 
-    pub fn read_from(&mut self, start: usize) -> io::Result<Box<dyn Read + '_>> {
+    pub fn read_from(&mut self, start: usize) -> io::Result<Box<dyn BufRead + '_>> {
         Ok(match self {
             Self::Memory(buffer) => Box::new(buffer.get(start..).unwrap_or_default()),
             Self::Disk(file) => {

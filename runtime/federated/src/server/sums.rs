@@ -1,6 +1,6 @@
 //! One server's running sum of updates, and combining it with the others'.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 
 use multiversion::multiversion;
 use rand::RngExt;
@@ -15,7 +15,9 @@ use crate::masking;
 use crate::messages::{Encoding, Kind, Refusal, Scalars, Weighting};
 use crate::robust::{Distances, trimmed_means};
 use crate::rounds::Attempt;
-use crate::scalars::{self, DIVISOR, FAINT, MOST_METRICS, NAME_BYTES, SAMPLES, WEIGHT, power_of_two};
+use crate::scalars::{
+    self, DIVISOR, FAINT, MOST_METRICS, NAME_BYTES, SAMPLES, WEIGHT, power_of_two,
+};
 use crate::settings::{Settings, Strategy};
 use crate::update::layout;
 use crate::weights::{CHUNK, count, largest};
@@ -81,7 +83,7 @@ pub fn check(
 }
 
 struct Reader<'a> {
-    source: Box<dyn Read + 'a>,
+    source: Box<dyn BufRead + 'a>,
     encoding: &'a Encoding,
     words: Vec<u64>,
     values: Vec<f64>,
@@ -105,8 +107,14 @@ impl<'a> Reader<'a> {
     }
 
     fn values(&mut self, len: usize) -> io::Result<&[f64]> {
-        self.words(len)?;
-        self.encoding.decode(bytemuck::cast_slice(&self.words), &mut self.values[..len]);
+        let (bytes, values) = (self.encoding.bytes(len), &mut self.values[..len]);
+        if let Some(ready) = self.source.fill_buf()?.get(..bytes) {
+            self.encoding.decode(ready, values);
+            self.source.consume(bytes);
+        } else {
+            let room = &mut bytemuck::cast_slice_mut(&mut self.words)[..bytes];
+            self.source.read_exact(room).map(|()| self.encoding.decode(room, values))?;
+        }
         Ok(&self.values[..len])
     }
 }
