@@ -106,17 +106,19 @@ fn export(uri: &str, s3: &S3Settings, iteration: Option<u64>, out: &Path) -> any
                 shoal_embedding::export(&stored, &snapshot)?
                     .map(|parts| ("tables.safetensors", parts)),
             );
+            let mut what = format!("step {}", snapshot.saved.step);
             if let Some(own) = shoal_federated::history(snapshot.state()?)? {
+                what = format!("iteration {}", own.len());
                 let text = serde_json::to_vec_pretty(history.as_ref().unwrap_or(&own))
                     .expect("it is plain data");
                 files.push(("metrics.json", vec![text.into()]));
             }
-            Ok((snapshot.saved.step, files))
+            Ok((what, files))
         },
     );
     let found = found.with_context(|| format!("cannot read {uri}"))?;
-    let (step, files) = found.with_context(|| format!("there is no checkpoint at {uri}"))?;
-    eprintln!("shoal: exporting step {step}");
+    let (what, files) = found.with_context(|| format!("there is no checkpoint at {uri}"))?;
+    eprintln!("shoal: exporting {what}");
     let mut archive = is_standard_output(out).then(|| tar::Builder::new(io::stdout()));
     for (name, parts) in files {
         let Some(archive) = &mut archive else {

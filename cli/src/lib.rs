@@ -86,7 +86,14 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, program: &Path) -> u8
         }
         Command::Enroll(enroll) => enroll::run(&enroll).map(done),
         Command::Revoke(revoke) => change::revoke(&revoke).map(done),
-        Command::Federate => shoal_federated::serve().map(done).map_err(Into::into),
+        Command::Federate => match shoal_federated::serve() {
+            // Starting it again would not help.
+            Err(error @ shoal_federated::ServerError::Invalid(_)) => {
+                eprintln!("error: {error}");
+                Ok(shoal_core::env::FATAL_EXIT as u8)
+            }
+            served => served.map(done).map_err(Into::into),
+        },
         Command::Workload(Workload::FlClient(client)) => {
             shoal_workloads::classify::client::run(&client).map(done)
         }

@@ -50,6 +50,12 @@ const LONGEST_WINDOW: i32 = 7 * 86_400;
 #[x_kube(validation = Rule::new("self.strategy.name != 'Krum' || (has(self.cohort.minUpdates) ? self.cohort.minUpdates : self.cohort.size - self.cohort.size / 5) >= 3 + 2 * (has(self.strategy.byzantine) ? self.strategy.byzantine : 1)")
     .message("Krum needs minUpdates of 2 * byzantine + 3 or more")
     .field_path(".cohort"))]
+#[x_kube(validation = Rule::new("self.strategy.name != 'TrimmedMean' || (has(self.strategy.trim) ? self.strategy.trim : 0.1) * double(has(self.cohort.minUpdates) ? self.cohort.minUpdates : self.cohort.size - self.cohort.size / 5) > 0.999999999")
+    .message("would leave out nothing; trim times minUpdates must be 1 or more")
+    .field_path(".strategy.trim"))]
+#[x_kube(validation = Rule::new("!has(self.privacy) || self.privacy.delta * double(self.cohort.size) < 1.0")
+    .message("must be below 1 / cohort.size, or it allows a client to be exposed")
+    .field_path(".privacy.delta"))]
 #[x_kube(validation = Rule::new("!has(self.compression) || !(self.secureAggregation.enabled || has(self.privacy))")
     .message("goes with neither secureAggregation nor privacy")
     .field_path(".compression"))]
@@ -195,7 +201,7 @@ pub enum Compression {
 #[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
 pub struct Model {
     /// A safetensors file: a path on the volume, or s3://BUCKET/KEY.
-    #[x_kube(validation = Rule::new("size(self) > 0").message("must not be empty"))]
+    #[x_kube(validation = Rule::new("size(self) > 0 && (self.startsWith('s3://') || !self.contains('://'))").message("must be a path, or s3://BUCKET/KEY"))]
     pub uri: String,
     /// Tensors to average and never optimise, beside integers and those that end in running_mean or running_var.
     #[serde(default)]

@@ -17,8 +17,22 @@ CASES: dict[str, tuple[int, int, int, float, dict[str, Any], str]] = {
     "100 × 1M": (100, 10**6, 5, 0, PLAIN, "grpc"),
     "10 × 25M": (10, 25 * 10**6, 4, 0, PLAIN, "grpc"),
     "10 × 1M, masked": (10, 10**6, 21, 0, {}, "grpc"),
-    "20 × 100k, masked, 10% dropping out": (20, 10**5, 11, 0.1, {"secureAggregation": {"neighbours": 10}}, "secagg"),
-    "100 × 100k, masked, 10% dropping out": (100, 10**5, 7, 0.1, {"secureAggregation": {"neighbours": 10}}, "secagg"),
+    "20 × 100k, masked, 10% dropping out": (
+        20,
+        10**5,
+        11,
+        0.1,
+        {"secureAggregation": {"neighbours": 10}},
+        "secagg",
+    ),
+    "100 × 100k, masked, 10% dropping out": (
+        100,
+        10**5,
+        7,
+        0.1,
+        {"secureAggregation": {"neighbours": 10}},
+        "secagg",
+    ),
 }
 
 
@@ -37,14 +51,34 @@ def main(args: argparse.Namespace) -> None:
         words = [str(it) for it in (clients, params, iterations, dropout)]
         container = {"name": "main", "command": [f"{ENVS}/torch/bin/python", PEER, "shoal", *words]}
         own = {"replicas": clients, "template": {"spec": {"containers": [container]}}}
-        head = {"apiVersion": "shoal.dev/v1alpha1", "kind": "FLInstance", "metadata": {"name": "fl"}}
+        head = {
+            "apiVersion": "shoal.dev/v1alpha1",
+            "kind": "FLInstance",
+            "metadata": {"name": "fl"},
+        }
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-            json.dump(head | {"spec": spec | {"iterations": iterations, "cohort": {"size": clients}, "clients": own}}, file)
+            json.dump(
+                head
+                | {
+                    "spec": spec
+                    | {"iterations": iterations, "cohort": {"size": clients}, "clients": own}
+                },
+                file,
+            )
             file.flush()
             entries = [Entry(name, [f"{ENVS}/torch/bin/shoal", "run", file.name], {})]
-            entries += [] if args.alone else [Entry(rival, [f"{ENVS}/flower/bin/python", PEER, rival, *words], {})]
+            entries += (
+                []
+                if args.alone
+                else [Entry(rival, [f"{ENVS}/flower/bin/python", PEER, rival, *words], {})]
+            )
             runs = [[rows_of(entry)[0] for entry in entries] for _ in range(args.rounds)]
-        (ours, peak), (theirs, their_peak) = ([median(run[at][it] for run in runs) for it in ("seconds", "peak_mib")] for at in (0, -1))
+        (ours, peak), (theirs, their_peak) = (
+            [median(run[at][it] for run in runs) for it in ("seconds", "peak_mib")]
+            for at in (0, -1)
+        )
         peaks = [figure(their_peak) if rival == "grpc" else "", figure(peak)]
         lines.append([name, figure(theirs), f"{figure(ours)} ({theirs / ours:.1f}×)", *peaks])
-    table(["Clients × parameters", "Flower (s)", "Shoal", "Flower's server (MiB)", "Shoal's"], lines)
+    table(
+        ["Clients × parameters", "Flower (s)", "Shoal", "Flower's server (MiB)", "Shoal's"], lines
+    )

@@ -35,8 +35,20 @@ def peak_mib(pid: str = "self") -> float:
 
 
 def emit(times: Any, final: list[Any], steps: int, peak: float, slack: float = 1e-5) -> None:
-    error = max(np.abs(got - first - steps * STEP).max() for got, first in zip(final, model(), strict=True))
-    print(json.dumps({"op": "round", "seconds": np.median(times), "peak_mib": peak, "correct": bool(error < slack)}), flush=True)
+    error = max(
+        np.abs(got - first - steps * STEP).max() for got, first in zip(final, model(), strict=True)
+    )
+    print(
+        json.dumps(
+            {
+                "op": "round",
+                "seconds": np.median(times),
+                "peak_mib": peak,
+                "correct": bool(error < slack),
+            }
+        ),
+        flush=True,
+    )
 
 
 def with_shoal() -> None:
@@ -49,8 +61,14 @@ def with_shoal() -> None:
             task.submit(trained(task.weights), 1000)
         elif task.kind == "final" and index == CLIENTS - 1:
             # The suite has a process namespace of its own, so this is the instance's server.
-            commands = {it.parent.name: it.read_bytes() for it in Path("/proc").glob("[0-9]*/cmdline")}
-            [server] = (pid for pid, it in commands.items() if it.endswith(b"\0federate\0") and b"agent" not in it)
+            commands = {
+                it.parent.name: it.read_bytes() for it in Path("/proc").glob("[0-9]*/cmdline")
+            }
+            [server] = (
+                pid
+                for pid, it in commands.items()
+                if it.endswith(b"\0federate\0") and b"agent" not in it
+            )
             emit(np.diff(marks)[1:], task.weights, ITERATIONS, peak_mib(server))
 
 
@@ -74,7 +92,9 @@ def with_grpc() -> None:
     def client() -> None:
         while socket.socket().connect_ex(("127.0.0.1", PORT)):
             time.sleep(0.1)
-        start_client(server_address=f"127.0.0.1:{PORT}", client=flower_client(), insecure=True, max_retries=1)
+        start_client(
+            server_address=f"127.0.0.1:{PORT}", client=flower_client(), insecure=True, max_retries=1
+        )
 
     class Timed(FedAvg):
         def evaluate(self, server_round: int, parameters: Any) -> None:
@@ -84,7 +104,12 @@ def with_grpc() -> None:
     # They are forked before gRPC has any thread.
     for _ in range(CLIENTS):
         multiprocessing.get_context("fork").Process(target=client, daemon=True).start()
-    strategy = Timed(min_fit_clients=CLIENTS, min_available_clients=CLIENTS, fraction_evaluate=0, initial_parameters=ndarrays_to_parameters(model()))
+    strategy = Timed(
+        min_fit_clients=CLIENTS,
+        min_available_clients=CLIENTS,
+        fraction_evaluate=0,
+        initial_parameters=ndarrays_to_parameters(model()),
+    )
     server = Server(client_manager=SimpleClientManager(), strategy=strategy)
     server.set_max_workers(4)
     start_server(server_address=f"127.0.0.1:{PORT}", server=server, config=ServerConfig(ITERATIONS))
@@ -131,7 +156,12 @@ def with_secagg() -> None:
         get_node_ids=lambda: list(contexts)[1:],
         send_and_receive=lambda messages, timeout=None: list(map(deliver, messages)),
     )
-    strategy = Taking(min_fit_clients=CLIENTS, min_available_clients=CLIENTS, fraction_evaluate=0, initial_parameters=ndarrays_to_parameters(model()))
+    strategy = Taking(
+        min_fit_clients=CLIENTS,
+        min_available_clients=CLIENTS,
+        fraction_evaluate=0,
+        initial_parameters=ndarrays_to_parameters(model()),
+    )
     DefaultWorkflow(timed)(grid, LegacyContext(contexts[1], ServerConfig(1), strategy))
     emit(times, parameters_to_ndarrays(results[0]), 1, peak_mib(), 1e-3)
 

@@ -14,8 +14,8 @@ from shoal import federated
 PLAIN = {"secureAggregation": {"enabled": False}}
 
 
-def until(found, seconds=float(os.environ.get("SHOAL_E2E_PATIENCE", "180"))):
-    deadline = time.monotonic() + seconds
+def until(found):
+    deadline = time.monotonic() + float(os.environ.get("SHOAL_E2E_PATIENCE", "180"))
     while not (value := found()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -43,8 +43,14 @@ class Instance(Job):
 
     def start(self, size, iterations=3, flags=(), **spec):
         spec["cohort"] = {"size": size, "minUpdates": size} | spec.get("cohort", {})
-        head = {"apiVersion": "shoal.dev/v1alpha1", "kind": "FLInstance", "metadata": {"name": "fl"}}
-        (self.folder / "fl.json").write_text(json.dumps(head | {"spec": spec | {"iterations": iterations}}))
+        head = {
+            "apiVersion": "shoal.dev/v1alpha1",
+            "kind": "FLInstance",
+            "metadata": {"name": "fl"},
+        }
+        (self.folder / "fl.json").write_text(
+            json.dumps(head | {"spec": spec | {"iterations": iterations}})
+        )
         command = ["env", *map("=".join, self.env.items()), SHOAL, "run", "fl.json", *flags]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
@@ -79,11 +85,19 @@ class Instance(Job):
     def clients(self, count, initial, answer, **options):
         """Runs them to the end, with `answer(number, task)`, and returns the final model."""
         make = initial if callable(initial) else lambda: initial
-        futures = [self.client(f"site{n}", make(), lambda task, n=n: answer(n, task), **options) for n in range(count)]
+        futures = [
+            self.client(f"site{n}", make(), lambda task, n=n: answer(n, task), **options)
+            for n in range(count)
+        ]
         return self.finish(futures)[0]
 
     def finish(self, futures):
-        until(lambda: all(it.done() for it in futures) or any(it.done() and it.exception() for it in futures))
+        until(
+            lambda: (
+                all(it.done() for it in futures)
+                or any(it.done() and it.exception() for it in futures)
+            )
+        )
         for it in futures:
             assert not it.done() or it.result() is not None
         assert self.process.wait(60) == 0, self.log()
@@ -92,7 +106,9 @@ class Instance(Job):
     def export(self, flags=""):
         self.shoal(f"export fl --local --out out {flags}")
         out = self.folder / "out"
-        return safetensors.numpy.load_file(out / "model.safetensors"), json.loads((out / "metrics.json").read_text())
+        return safetensors.numpy.load_file(out / "model.safetensors"), json.loads(
+            (out / "metrics.json").read_text()
+        )
 
     def stop(self):
         if self.process and self.process.poll() is None:

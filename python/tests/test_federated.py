@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import shoal
-from conftest import SHOAL
 from federation import PLAIN, in_background, until
 from shoal import federated
 from test_strategies import FIRST, expected, train
@@ -35,7 +34,9 @@ def train_unless_late(number, task):
 def test_a_server_killed_in_any_round_loses_neither_model_nor_optimiser(instance, servers):
     rounds = ["join,call=2", "shares,call=2", "update,call=3", "vouch", "reveal", "publish,call=3"]
     instance.env["SHOAL_FAULTS"] = ";".join(f"server=all,during={it}" for it in rounds)
-    final = instance.start(5, 4, servers=servers, strategy=ADAM).clients(5, FIRST, train_unless_late)
+    final = instance.start(5, 4, servers=servers, strategy=ADAM).clients(
+        5, FIRST, train_unless_late
+    )
     assert np.abs(final["w"] - expected(**ADAM)["w"]).max() < 3e-5
     struck = {it.name.split("-")[1] for it in instance.folder.glob(".shoal/fl/latest/fault-*")}
     assert len(struck) == len(rounds) and instance.status()["iteration"] == 4
@@ -47,6 +48,12 @@ def test_a_draw_of_noise_that_a_dying_server_wastes_is_charged(instance):
     privacy = {"clipNorm": 1, "noiseMultiplier": 10}
     instance.start(3, 19, privacy=privacy).clients(3, ONE, lambda _, task: add_one(task))
     assert instance.status()["epsilon"] == pytest.approx(4.1616, abs=1e-3)
+
+
+def test_a_budget_that_affords_no_iteration_fails_the_instance(instance):
+    instance.start(3, privacy={"clipNorm": 1, "noiseMultiplier": 1, "maxEpsilon": 8})
+    instance.client("a", ONE, add_one)
+    assert instance.process.wait(60) == 1 and "epsilon of 10.7" in instance.status()["message"]
 
 
 def test_the_status_names_a_late_client_and_the_window_ends_without_it(instance):
@@ -61,7 +68,12 @@ def test_the_status_names_a_late_client_and_the_window_ends_without_it(instance)
     for name in "abcd":
         instance.enroll(name)
     futures = [instance.client(name, ONE, add_one if name < "d" else slow) for name in "abcd"]
-    until(lambda: (instance.status().get("round"), instance.status().get("lateClients")) == ("update", ["d"]))
+    until(
+        lambda: (
+            (instance.status().get("round"), instance.status().get("lateClients"))
+            == ("update", ["d"])
+        )
+    )
     until(lambda: "iteration 1 of 2 from 3 updates" in instance.log())
     go_on.set()
     assert all(it["w"][0] == 2 for it in instance.finish(futures)) and counted == [False, True]
@@ -86,7 +98,10 @@ def test_bad_answers_are_refused_and_a_failed_iteration_keeps_the_model(instance
 
     tries = [0, 0, 0]
     assert instance.start(3, 1).clients(3, ONE, answer)["w"][0] == 1
-    assert "and minUpdates is 3; missing: site0" in instance.log() and "reports 0 samples" in instance.log()
+    assert (
+        "and minUpdates is 3; missing: site0" in instance.log()
+        and "reports 0 samples" in instance.log()
+    )
     assert instance.status()["failedIterations"] == 2
 
 
@@ -97,27 +112,39 @@ def test_surplus_clients_wait_and_a_revoked_or_foreign_one_is_refused(instance, 
     instance.start(3, 6)
     theirs, ours = (json.loads(it.enroll("stranger").read_text()) for it in (other, instance))
     other.stop()
-    for fields, error, words in [(["url"], ValueError, "another instance"), (["url", "servers"], shoal.Error, "not enrolled")]:
-        (instance.folder / "foreign").write_text(json.dumps(theirs | {it: ours[it] for it in fields}))
+    for fields, error, words in [
+        (["url"], ValueError, "another instance"),
+        (["url", "servers"], shoal.Error, "not enrolled"),
+    ]:
+        (instance.folder / "foreign").write_text(
+            json.dumps(theirs | {it: ours[it] for it in fields})
+        )
         with pytest.raises(error, match=words):
             next(federated.connect(instance.folder / "foreign", ONE))
     instance.enroll("gone")
     instance.shoal("revoke fl --local --client gone")
     with pytest.raises(shoal.Error, match="gone has been revoked"):
         instance.client("gone", ONE, add_one).result(60)
-    assert "gone" in instance.launch([SHOAL, *"enroll fl --local --client gone --out x".split()]).stdout
+    instance.process.send_signal(signal.SIGINT)
+    instance.process.wait(60)
+    with pytest.raises(shoal.Error, match="gone has been revoked"):
+        instance.start(3, 6, ["--resume"]).client("gone", ONE, add_one).result(60)
 
     # Five have called before any task is answered, so all are owed the final model.
     gate, futures = threading.Event(), []
     for name in "abcde":
         futures.append(instance.client(name, ONE, lambda task: gate.wait(60) and add_one(task)))
-    until(lambda: (instance.status().get("round"), instance.status().get("clients")) == ("update", 5))
+    until(
+        lambda: (instance.status().get("round"), instance.status().get("clients")) == ("update", 5)
+    )
     gate.set()
     assert [it["w"][0] for it in instance.finish(futures)] == [6] * 5
     assert {it["updates"] for it in instance.export()[1]} == {3}
 
 
-def test_an_instance_is_scaled_suspended_and_resumed_with_new_settings_and_exports_each_iteration(instance):
+def test_an_instance_is_scaled_suspended_and_resumed_with_new_settings_and_exports_each_iteration(
+    instance,
+):
     seen, gate = [], threading.Semaphore(0)
 
     def answer(task):
@@ -138,7 +165,14 @@ def test_an_instance_is_scaled_suspended_and_resumed_with_new_settings_and_expor
     until(lambda: instance.status()["phase"] == "Suspended")
     instance.process.send_signal(signal.SIGINT)
     instance.process.wait(60)
-    instance.start(3, 5, ["--resume"], servers=2, clientConfig={"mood": "new"}, evaluation={"everyIterations": 2})
+    instance.start(
+        3,
+        5,
+        ["--resume"],
+        servers=2,
+        clientConfig={"mood": "new"},
+        evaluation={"everyIterations": 2},
+    )
     gate.release(99)
     assert instance.finish(futures)[0]["w"][0] == 5
     assert sorted(set(seen)) == [(1, "calm"), *((it, "new") for it in range(2, 6))]
@@ -148,11 +182,18 @@ def test_an_instance_is_scaled_suspended_and_resumed_with_new_settings_and_expor
 
 
 def test_the_owner_retrains_each_aggregate_of_a_model_that_came_from_a_file(instance):
-    safetensors.numpy.save_file({"w": np.full(3, 5, np.float32)}, instance.folder / "first.safetensors")
+    safetensors.numpy.save_file(
+        {"w": np.full(3, 5, np.float32)}, instance.folder / "first.safetensors"
+    )
     instance.start(3, 2, servers=2, hybrid={}, model={"uri": "first.safetensors"})
-    owner = instance.client("owner", None, lambda task: task.submit({"w": task.weights["w"] * 2.0}, metrics={"own": 7}))
+    owner = instance.client(
+        "owner", None, lambda task: task.submit({"w": task.weights["w"] * 2.0}, metrics={"own": 7})
+    )
     finals = instance.finish([owner, *(instance.client(name, ONE, add_one) for name in "abc")])
-    assert [it["w"][0] for it in finals] == [26] * 4 and instance.status()["metrics"] == {"loss": 2, "own": 7}
+    assert [it["w"][0] for it in finals] == [26] * 4 and instance.status()["metrics"] == {
+        "loss": 2,
+        "own": 7,
+    }
 
 
 def outsider(path):
@@ -163,7 +204,9 @@ def outsider(path):
 
 
 @pytest.mark.parametrize("version", ["1", "2"])
-def test_an_upload_through_a_proxy_that_cuts_it_and_then_loses_its_reply_counts_once(instance, version):
+def test_an_upload_through_a_proxy_that_cuts_it_and_then_loses_its_reply_counts_once(
+    instance, version
+):
     cuts = []
 
     class Tunnel(socketserver.StreamRequestHandler):
@@ -174,7 +217,11 @@ def test_an_upload_through_a_proxy_that_cuts_it_and_then_loses_its_reply_counts_
             assert method == "CONNECT" and place == url.removeprefix("https://")
             while self.rfile.readline().strip():
                 pass
-            server, sent, number = socket.create_connection(("127.0.0.1", int(place.split(":")[1]))), 0, len(cuts)
+            server, sent, number = (
+                socket.create_connection(("127.0.0.1", int(place.split(":")[1]))),
+                0,
+                len(cuts),
+            )
             self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
 
             def answer():
@@ -192,11 +239,19 @@ def test_an_upload_through_a_proxy_that_cuts_it_and_then_loses_its_reply_counts_
     safetensors.numpy.save_file({"w": np.zeros(1_000_000, np.float32)}, instance.folder / "first")
     path = instance.start(2, 1, model={"uri": "first"}, **PLAIN).enroll("far")
     url = json.loads(path.read_text())["url"]
-    near = instance.client("near", None, lambda task: until(lambda: len(cuts) >= 2) and task.submit({"w": task.weights["w"] + 4}))
+    near = instance.client(
+        "near",
+        None,
+        lambda task: until(lambda: len(cuts) >= 2) and task.submit({"w": task.weights["w"] + 4}),
+    )
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy:
         proxy.daemon_threads = True
         in_background(proxy.serve_forever)
-        instance.env |= {"HTTPS_PROXY": f"http://127.0.0.1:{proxy.server_address[1]}", "NO_PROXY": "", "SHOAL_HTTP": version}
+        instance.env |= {
+            "HTTPS_PROXY": f"http://127.0.0.1:{proxy.server_address[1]}",
+            "NO_PROXY": "",
+            "SHOAL_HTTP": version,
+        }
         output = instance.launch(instance.command(outsider, str(path))).stdout
         proxy.shutdown()
     assert "final 2.5" in output and instance.finish([near])[0]["w"][-1] == 2.5
@@ -223,13 +278,19 @@ def insider():
 
 def test_clients_of_the_instances_own_are_replaced_and_a_broken_program_fails_it(instance):
     def clients(command):
-        return {"replicas": 3, "template": {"spec": {"containers": [{"name": "main", "command": command}]}}}
+        return {
+            "replicas": 3,
+            "template": {"spec": {"containers": [{"name": "main", "command": command}]}},
+        }
 
     instance.start(3, clients=clients(instance.command(insider)))
     assert instance.process.wait(100) == 0 and instance.log().count("saved 3.0") == 3
     assert instance.status()["failedIterations"] == 1
     instance.start(3, clients=clients([sys.executable, "-c", "import numpy, nothing"]))
-    assert instance.process.wait(100) == 1 and "No module named 'nothing'" in instance.status()["message"]
+    assert (
+        instance.process.wait(100) == 1
+        and "No module named 'nothing'" in instance.status()["message"]
+    )
 
 
 def test_a_flower_client_runs_unchanged(instance):
@@ -240,13 +301,19 @@ def test_a_flower_client_runs_unchanged(instance):
             return [np.full(2, place, np.float32) for place in range(12)]
 
         def fit(self, parameters, config):
-            return [it + config["step"] * config["server_round"] for it in parameters], 5, {"site": "north"}
+            return (
+                [it + config["step"] * config["server_round"] for it in parameters],
+                5,
+                {"site": "north"},
+            )
 
         def evaluate(self, parameters, config):
             return float(parameters[11][0]), 2, {"accuracy": 0.5}
 
     instance.start(3, 2, clientConfig={"step": "2"}, evaluation={})
     paths = map(instance.enroll, "abc")
-    finals = instance.finish([in_background(lambda it=it: federated.run_flower(Site().to_client(), it)) for it in paths])
+    finals = instance.finish(
+        [in_background(lambda it=it: federated.run_flower(Site().to_client(), it)) for it in paths]
+    )
     assert [it[0] for it in finals[0]] == list(range(6, 18))
     assert instance.status()["metrics"] == {"eval_loss": 17, "eval_accuracy": 0.5}

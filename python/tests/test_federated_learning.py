@@ -38,7 +38,9 @@ def test_a_higher_q_lifts_the_worst_client(instance, q, worst):
     instance.start(3, 1000, strategy={"name": "q-FFL", "q": q, "clientLearningRate": 0.01})
     final = instance.clients(3, {"w": torch.zeros(3, 784), "b": torch.zeros(3)}, answer)
     guesses = (((test_x - mean) / spread) @ final["w"].T + final["b"]).argmax(1)
-    scores = [(guesses[test_y == it] == number).float().mean().item() for number, it in enumerate(classes)]
+    scores = [
+        (guesses[test_y == it] == number).float().mean().item() for number, it in enumerate(classes)
+    ]
     assert min(scores) == pytest.approx(worst, abs=0.02)
 
 
@@ -47,23 +49,37 @@ def test_a_batch_norm_network_learns_from_ten_unlike_clients(instance):
     (x, y), (test_x, test_y) = (fashion.load(FOLDER, it).tensors for it in ("train", "t10k"))
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    models = [nn.Sequential(fashion.block(1, 8), fashion.block(8, 16), nn.Flatten(), nn.Linear(784, 10)) for _ in range(10)]
+    models = [
+        nn.Sequential(fashion.block(1, 8), fashion.block(8, 16), nn.Flatten(), nn.Linear(784, 10))
+        for _ in range(10)
+    ]
     # Over half of each one's images are of one class.
-    rows = [torch.cat([(y == it).nonzero()[-900:, 0], torch.arange(900) + 900 * it]) for it in range(10)]
+    rows = [
+        torch.cat([(y == it).nonzero()[-900:, 0], torch.arange(900) + 900 * it]) for it in range(10)
+    ]
 
     def answer(number, task):
         model = models[number].train(task.kind == "train")
         if task.kind == "evaluate":
             right = model(test_x[number::10] / 255).argmax(1) == test_y[number::10]
             return task.report(len(right), {"accuracy": right.float().mean()})
-        optimizer, order = torch.optim.SGD(model.parameters(), 0.03), np.random.default_rng([number, task.iteration])
+        optimizer, order = (
+            torch.optim.SGD(model.parameters(), 0.03),
+            np.random.default_rng([number, task.iteration]),
+        )
         for batch in order.permutation(rows[number].numpy())[:320].reshape(10, -1):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x[batch] / 255), y[batch]).backward()
             optimizer.step()
         task.submit(model, 320)
 
-    instance.start(10, 15, servers=2, strategy={"name": "FedAvgM", "momentum": 0.6}, evaluation={"everyIterations": 15})
+    instance.start(
+        10,
+        15,
+        servers=2,
+        strategy={"name": "FedAvgM", "momentum": 0.6},
+        evaluation={"everyIterations": 15},
+    )
     final = instance.clients(10, iter(models).__next__, answer)
     assert instance.status()["metrics"]["eval_accuracy"] > 0.78
     assert final["0.1.num_batches_tracked"] == 150 and (final["1.1.running_var"] > 0).all()
@@ -71,7 +87,11 @@ def test_a_batch_norm_network_learns_from_ten_unlike_clients(instance):
 
 def test_a_model_of_over_2_gib_goes_down_and_its_update_comes_back(instance):
     count = 2**28 + 1000
-    header = json.dumps({"w": {"dtype": "F64", "shape": [count], "data_offsets": [0, 8 * count]}}).encode().ljust(128)
+    header = (
+        json.dumps({"w": {"dtype": "F64", "shape": [count], "data_offsets": [0, 8 * count]}})
+        .encode()
+        .ljust(128)
+    )
     with (instance.folder / "first").open("wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)
         file.truncate(8 + len(header) + 8 * count)

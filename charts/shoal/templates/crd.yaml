@@ -81,7 +81,7 @@ spec:
                       rule: size(self) > 0
                 type: object
                 x-kubernetes-validations:
-                - message: cannot change once the job exists; delete the job and apply it again
+                - message: cannot change once it exists; delete it and apply it again
                   rule: self == oldSelf
               embedding:
                 description: >-
@@ -172,7 +172,7 @@ spec:
                     x-kubernetes-validations:
                     - message: must be at least 1
                       rule: self >= 1 && self <= 2147483647
-                    - message: cannot change once the job exists; delete the job and apply it again
+                    - message: cannot change once it exists; delete it and apply it again
                       rule: self == oldSelf
                   heartbeatTimeoutSeconds:
                     default: 5
@@ -182,7 +182,7 @@ spec:
                     x-kubernetes-validations:
                     - message: must be between 1 and 3600
                       rule: self >= 1 && self <= 3600
-                    - message: cannot change once the job exists; delete the job and apply it again
+                    - message: cannot change once it exists; delete it and apply it again
                       rule: self == oldSelf
                   maxRestarts:
                     default: 3
@@ -205,7 +205,7 @@ spec:
                     description: Whether collectives are encrypted. Connections are authenticated either way.
                     type: boolean
                     x-kubernetes-validations:
-                    - message: cannot change once the job exists; delete the job and apply it again
+                    - message: cannot change once it exists; delete it and apply it again
                       rule: self == oldSelf
                 type: object
               storage:
@@ -248,7 +248,7 @@ spec:
                   rule: >-
                     has(self.uri) || !(has(self.endpoint) || has(self.region) ||
                     has(self.secretName))
-                - message: cannot change once the job exists; delete the job and apply it again
+                - message: cannot change once it exists; delete it and apply it again
                   rule: self == oldSelf
               suspend:
                 default: false
@@ -275,7 +275,7 @@ spec:
                     x-kubernetes-validations:
                     - message: must be between 1 and 256
                       rule: self >= 1 && self <= 256
-                    - message: cannot change once the job exists; delete the job and apply it again
+                    - message: cannot change once it exists; delete it and apply it again
                       rule: self == oldSelf
                   replicas:
                     default: 1
@@ -344,7 +344,7 @@ spec:
                   message: must not be greater than replicas; lower it to scale further down
                   rule: "!has(self.minReplicas) || self.minReplicas <= self.replicas"
                 - fieldPath: .processesPerPod
-                  message: cannot change once the job exists; delete the job and apply it again
+                  message: cannot change once it exists; delete it and apply it again
                   rule: has(self.processesPerPod) == has(oldSelf.processesPerPod)
             required:
             - workers
@@ -357,13 +357,13 @@ spec:
               message: "needs storage, such as storage: {claimName: training}"
               rule: "!has(self.embedding) || has(self.storage)"
             - fieldPath: .embedding
-              message: cannot change once the job exists; delete the job and apply it again
+              message: cannot change once it exists; delete it and apply it again
               rule: has(self.embedding) == has(oldSelf.embedding)
             - fieldPath: .storage
-              message: cannot change once the job exists; delete the job and apply it again
+              message: cannot change once it exists; delete it and apply it again
               rule: has(self.storage) == has(oldSelf.storage)
             - fieldPath: .checkpoint
-              message: cannot change once the job exists; delete the job and apply it again
+              message: cannot change once it exists; delete it and apply it again
               rule: has(self.checkpoint) == has(oldSelf.checkpoint)
             - fieldPath: .workers.template
               message: can change only while the job is suspended
@@ -629,5 +629,887 @@ spec:
       scale:
         labelSelectorPath: .status.selector
         specReplicasPath: .spec.workers.replicas
+        statusReplicasPath: .status.replicas
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: flinstances.shoal.dev
+spec:
+  group: shoal.dev
+  names:
+    categories:
+    - shoal
+    kind: FLInstance
+    plural: flinstances
+    shortNames:
+    - fl
+    singular: flinstance
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.readyWorkers
+      name: Servers
+      type: integer
+    - jsonPath: .status.iteration
+      name: Iteration
+      type: integer
+    - jsonPath: .status.failedIterations
+      name: Failed
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.message
+      name: Message
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: "Federated learning: clients train one model on data that never leaves them."
+        properties:
+          spec:
+            description: "Federated learning: clients train one model on data that never leaves them."
+            properties:
+              clientConfig:
+                additionalProperties:
+                  type: string
+                default: {}
+                description: What clients get with each task.
+                type: object
+              clients:
+                description: Clients that the instance runs itself, named client-0, client-1 and so on.
+                nullable: true
+                properties:
+                  replicas:
+                    default: 1
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 0 and 10000
+                      rule: self >= 0 && self <= 10000
+                  template:
+                    description: >-
+                      A pod template. Its first container runs the program; with no image, in Shoal's
+                      own.
+                    properties:
+                      spec:
+                        properties:
+                          containers:
+                            items:
+                              properties:
+                                args:
+                                  items:
+                                    type: string
+                                  type: array
+                                command:
+                                  items:
+                                    type: string
+                                  type: array
+                                image:
+                                  type: string
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                            x-kubernetes-validations:
+                            - message: must have at least one container
+                              rule: size(self) > 0
+                            - message: >-
+                                the first container needs a command, because Shoal's agent takes the place of
+                                an image's entrypoint. With no image, args alone are given to shoal
+                              rule: >-
+                                size(self) == 0 || (has(self[0].command) && size(self[0].command) > 0) ||
+                                (!(has(self[0].image) && size(self[0].image) > 0) && (has(self[0].args) &&
+                                size(self[0].args) > 0))
+                        required:
+                        - containers
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    required:
+                    - spec
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - template
+                type: object
+              cohort:
+                description: The clients of one iteration.
+                properties:
+                  joinWindowSeconds:
+                    default: 60
+                    description: How long a cohort that has minUpdates waits to be full, from its first client.
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 1 and 604800
+                      rule: self >= 1 && self <= 604800
+                  maskingWindowSeconds:
+                    default: 30
+                    description: How long they have for each of secure aggregation's own rounds.
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 1 and 604800
+                      rule: self >= 1 && self <= 604800
+                  minUpdates:
+                    description: >-
+                      The fewest updates with which an iteration succeeds. If absent, four fifths of
+                      size.
+                    format: int32
+                    nullable: true
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 1 and 10000
+                      rule: self >= 1 && self <= 10000
+                  size:
+                    description: The first so many clients to ask take part.
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 1 and 10000
+                      rule: self >= 1 && self <= 10000
+                  updateWindowSeconds:
+                    default: 600
+                    description: How long clients have to train and upload, and to take the final model.
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 1 and 604800
+                      rule: self >= 1 && self <= 604800
+                required:
+                - size
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .minUpdates
+                  message: must not be greater than size
+                  rule: "!has(self.minUpdates) || self.minUpdates <= self.size"
+              compression:
+                description: How updates are made smaller.
+                enum:
+                - int8
+                - null
+                nullable: true
+                type: string
+              evaluation:
+                description: Has a cohort evaluate the model, after so many iterations and after the last.
+                nullable: true
+                properties:
+                  everyIterations:
+                    default: 1
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be at least 1
+                      rule: self >= 1 && self <= 2147483647
+                type: object
+              expose:
+                description: How clients outside the cluster reach the servers' Service, whose port is 443.
+                nullable: true
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: The Service's.
+                    type: object
+                  host:
+                    description: >-
+                      What `shoal enroll` writes into credentials. If absent, the load balancer's
+                      address.
+                    nullable: true
+                    type: string
+                  type:
+                    default: LoadBalancer
+                    enum:
+                    - LoadBalancer
+                    - NodePort
+                    - ClusterIP
+                    type: string
+                type: object
+              hybrid:
+                description: Has the client named "owner" retrain each aggregate before it is published.
+                nullable: true
+                properties:
+                  template:
+                    description: Its pod. Without one, enroll it.
+                    nullable: true
+                    properties:
+                      spec:
+                        properties:
+                          containers:
+                            items:
+                              properties:
+                                args:
+                                  items:
+                                    type: string
+                                  type: array
+                                command:
+                                  items:
+                                    type: string
+                                  type: array
+                                image:
+                                  type: string
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                            x-kubernetes-validations:
+                            - message: must have at least one container
+                              rule: size(self) > 0
+                            - message: >-
+                                the first container needs a command, because Shoal's agent takes the place of
+                                an image's entrypoint. With no image, args alone are given to shoal
+                              rule: >-
+                                size(self) == 0 || (has(self[0].command) && size(self[0].command) > 0) ||
+                                (!(has(self[0].image) && size(self[0].image) > 0) && (has(self[0].args) &&
+                                size(self[0].args) > 0))
+                        required:
+                        - containers
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    required:
+                    - spec
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  windowSeconds:
+                    default: 600
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 1 and 604800
+                      rule: self >= 1 && self <= 604800
+                type: object
+              iterations:
+                description: >-
+                  How many iterations are to succeed. It may be raised until the instance has
+                  finished.
+                format: int32
+                type: integer
+                x-kubernetes-validations:
+                - message: must be between 1 and 10000
+                  rule: self >= 1 && self <= 10000
+              model:
+                description: The first model. Without it, the first client's initial weights are.
+                nullable: true
+                properties:
+                  buffers:
+                    default: []
+                    description: >-
+                      Tensors to average and never optimise, beside integers and those that end in
+                      running_mean or running_var.
+                    items:
+                      type: string
+                    type: array
+                  uri:
+                    description: "A safetensors file: a path on the volume, or s3://BUCKET/KEY."
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a path, or s3://BUCKET/KEY
+                      rule: size(self) > 0 && (self.startsWith('s3://') || !self.contains('://'))
+                required:
+                - uri
+                type: object
+              privacy:
+                description: Differential privacy for each client.
+                nullable: true
+                properties:
+                  clipNorm:
+                    description: Each update is cut to this Euclidean norm.
+                    format: double
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be above 0, and between 1e-18 and 1e18
+                      rule: self >= 1e-18 && self <= 1e18
+                  delta:
+                    default: 0.00001
+                    format: double
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be above 0 and below 1
+                      rule: self > 0.0 && self < 1.0
+                  maxEpsilon:
+                    description: The instance finishes when another iteration would pass it.
+                    format: double
+                    nullable: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be above 0, and between 1e-18 and 1e18
+                      rule: self >= 1e-18 && self <= 1e18
+                  noiseMultiplier:
+                    description: The noise on a sum has a deviation of so many clipNorms.
+                    format: double
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be between 0.001 and 10000
+                      rule: self >= 0.001 && self <= 10000.0
+                required:
+                - clipNorm
+                - noiseMultiplier
+                type: object
+              revoked:
+                default: []
+                description: Clients whose credentials open nothing any more.
+                items:
+                  type: string
+                type: array
+              secureAggregation:
+                default:
+                  enabled: true
+                description: Masks updates, so that servers see only their sum.
+                properties:
+                  enabled:
+                    default: true
+                    type: boolean
+                  neighbours:
+                    description: >-
+                      How many others each client agrees masks with. If absent, enough for the
+                      cohort's size.
+                    format: int32
+                    nullable: true
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 2 and 254
+                      rule: self >= 2 && self <= 254
+                type: object
+                x-kubernetes-validations:
+                - message: cannot change once it exists; delete it and apply it again
+                  rule: self == oldSelf
+              servers:
+                default: 1
+                description: "`kubectl scale` changes it, even while the instance runs."
+                format: int32
+                type: integer
+                x-kubernetes-validations:
+                - message: must be between 1 and 64
+                  rule: self >= 1 && self <= 64
+              storage:
+                description: "Where checkpoints go: a volume, or S3. Each job has a folder there, which outlasts it."
+                properties:
+                  claimName:
+                    description: A PersistentVolumeClaim that all the job's pods can mount at once.
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must not be empty
+                      rule: size(self) > 0
+                  endpoint:
+                    description: The URL of an S3 service other than Amazon's.
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must begin with https:// or http://
+                      rule: self.matches('^https?://[^/ ]+')
+                  region:
+                    nullable: true
+                    type: string
+                  secretName:
+                    description: A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+                    nullable: true
+                    type: string
+                  uri:
+                    description: s3://BUCKET/PREFIX
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be s3://BUCKET/PREFIX, in at most 512 characters
+                      rule: self.matches('^s3://[^/]+') && size(self) <= 512
+                type: object
+                x-kubernetes-validations:
+                - message: must have either claimName or uri
+                  rule: has(self.claimName) != has(self.uri)
+                - message: endpoint, region and secretName go with a uri, not with claimName
+                  rule: >-
+                    has(self.uri) || !(has(self.endpoint) || has(self.region) ||
+                    has(self.secretName))
+                - message: cannot change once it exists; delete it and apply it again
+                  rule: self == oldSelf
+              strategy:
+                default:
+                  name: FedAvg
+                description: How the clients' updates make the next model.
+                properties:
+                  beta1:
+                    description: If absent, 0.9, or 0 for FedAdagrad.
+                    format: double
+                    nullable: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be at least 0 and below 1.0
+                      rule: self >= 0.0 && self < 1.0
+                  beta2:
+                    description: If absent, 0.99.
+                    format: double
+                    nullable: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be at least 0 and below 1.0
+                      rule: self >= 0.0 && self < 1.0
+                  byzantine:
+                    description: How many clients may be faulty. If absent, 1.
+                    format: int32
+                    nullable: true
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 0 and 10000
+                      rule: self >= 0 && self <= 10000
+                  clientLearningRate:
+                    description: The rate that clients train with.
+                    format: double
+                    nullable: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be above 0, and between 1e-18 and 1e18
+                      rule: self >= 1e-18 && self <= 1e18
+                  learningRate:
+                    description: >-
+                      The servers'. If absent, 0.01 for FedAdam, FedAdagrad, FedYogi and FedMeta, and
+                      otherwise 1.
+                    format: double
+                    nullable: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be above 0, and between 1e-18 and 1e18
+                      rule: self >= 1e-18 && self <= 1e18
+                  momentum:
+                    description: If absent, 0.9.
+                    format: double
+                    nullable: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be at least 0 and below 1.0
+                      rule: self >= 0.0 && self < 1.0
+                  mu:
+                    description: What clients get as proximal_mu. If absent, 0.01.
+                    format: double
+                    nullable: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be at least 0 and below 1000000.0
+                      rule: self >= 0.0 && self < 1000000.0
+                  name:
+                    default: FedAvg
+                    enum:
+                    - FedAvg
+                    - FedAvgM
+                    - FedProx
+                    - FedAdam
+                    - FedAdagrad
+                    - FedYogi
+                    - q-FFL
+                    - FedMeta
+                    - Median
+                    - TrimmedMean
+                    - Krum
+                    type: string
+                  q:
+                    description: If absent, 1.
+                    format: double
+                    nullable: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be at least 0 and below 100.0
+                      rule: self >= 0.0 && self < 100.0
+                  tau:
+                    description: If absent, 0.001.
+                    format: double
+                    nullable: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be above 0, and between 1e-18 and 1e18
+                      rule: self >= 1e-18 && self <= 1e18
+                  trim:
+                    description: The share that is left out at each end. If absent, 0.1.
+                    format: double
+                    nullable: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: must be at least 0 and below 0.5
+                      rule: self >= 0.0 && self < 0.5
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .learningRate
+                  message: goes only with FedAvg, FedAvgM, FedProx, FedAdam, FedAdagrad, FedYogi, FedMeta
+                  rule: "!has(self.learningRate) || self.name in ['FedAvg', 'FedAvgM', 'FedProx', 'FedAdam', 'FedAdagrad', 'FedYogi', 'FedMeta']"
+                - fieldPath: .momentum
+                  message: goes only with FedAvgM
+                  rule: "!has(self.momentum) || self.name in ['FedAvgM']"
+                - fieldPath: .mu
+                  message: goes only with FedProx
+                  rule: "!has(self.mu) || self.name in ['FedProx']"
+                - fieldPath: .beta1
+                  message: goes only with FedAdam, FedAdagrad, FedYogi
+                  rule: "!has(self.beta1) || self.name in ['FedAdam', 'FedAdagrad', 'FedYogi']"
+                - fieldPath: .tau
+                  message: goes only with FedAdam, FedAdagrad, FedYogi
+                  rule: "!has(self.tau) || self.name in ['FedAdam', 'FedAdagrad', 'FedYogi']"
+                - fieldPath: .beta2
+                  message: goes only with FedAdam, FedYogi
+                  rule: "!has(self.beta2) || self.name in ['FedAdam', 'FedYogi']"
+                - fieldPath: .q
+                  message: goes only with q-FFL
+                  rule: "!has(self.q) || self.name in ['q-FFL']"
+                - fieldPath: .clientLearningRate
+                  message: goes only with q-FFL
+                  rule: "!has(self.clientLearningRate) || self.name in ['q-FFL']"
+                - fieldPath: .trim
+                  message: goes only with TrimmedMean
+                  rule: "!has(self.trim) || self.name in ['TrimmedMean']"
+                - fieldPath: .byzantine
+                  message: goes only with Krum
+                  rule: "!has(self.byzantine) || self.name in ['Krum']"
+                - message: q-FFL needs clientLearningRate
+                  rule: self.name != 'q-FFL' || has(self.clientLearningRate)
+              suspend:
+                default: false
+                description: Gives up the iteration under way and removes the pods, until it is false again.
+                type: boolean
+              template:
+                description: >-
+                  A pod template for new servers. Its first container runs the server, by default
+                  in Shoal's image.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+            required:
+            - cohort
+            - iterations
+            - storage
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .cohort
+              message: >-
+                secure aggregation needs a size and minUpdates of 3 or more, since one of two
+                clients could work out the other's update
+              rule: "!self.secureAggregation.enabled || (has(self.cohort.minUpdates) ? self.cohort.minUpdates : self.cohort.size) >= 3"
+            - fieldPath: .strategy.name
+              message: "needs each client's own update, and so secureAggregation: {enabled: false}"
+              rule: "!self.secureAggregation.enabled || !(self.strategy.name in ['Median', 'TrimmedMean', 'Krum'])"
+            - fieldPath: .cohort
+              message: Krum needs minUpdates of 2 * byzantine + 3 or more
+              rule: "self.strategy.name != 'Krum' || (has(self.cohort.minUpdates) ? self.cohort.minUpdates : self.cohort.size - self.cohort.size / 5) >= 3 + 2 * (has(self.strategy.byzantine) ? self.strategy.byzantine : 1)"
+            - fieldPath: .strategy.trim
+              message: would leave out nothing; trim times minUpdates must be 1 or more
+              rule: "self.strategy.name != 'TrimmedMean' || (has(self.strategy.trim) ? self.strategy.trim : 0.1) * double(has(self.cohort.minUpdates) ? self.cohort.minUpdates : self.cohort.size - self.cohort.size / 5) > 0.999999999"
+            - fieldPath: .privacy.delta
+              message: must be below 1 / cohort.size, or it allows a client to be exposed
+              rule: "!has(self.privacy) || self.privacy.delta * double(self.cohort.size) < 1.0"
+            - fieldPath: .compression
+              message: goes with neither secureAggregation nor privacy
+              rule: "!has(self.compression) || !(self.secureAggregation.enabled || has(self.privacy))"
+            - fieldPath: .privacy
+              message: adds noise to a plain sum, which this strategy does not take
+              rule: "!has(self.privacy) || !(self.strategy.name in ['q-FFL', 'Median', 'TrimmedMean', 'Krum'])"
+            - fieldPath: .evaluation
+              message: would publish metrics that have no noise, so it does not go with privacy
+              rule: "!has(self.privacy) || !has(self.evaluation)"
+            - fieldPath: .privacy
+              message: cannot change once it exists; delete it and apply it again
+              rule: has(self.privacy) == has(oldSelf.privacy)
+          status:
+            description: >-
+              How the instance stands. Its servers are the workers of a job, whose steps are
+              checkpoints.
+            nullable: true
+            properties:
+              activity:
+                description: What the servers last said that they were doing.
+                type: string
+              clients:
+                description: Those that have ever called, and so are owed the final model.
+                format: int32
+                type: integer
+              completionTime:
+                description: >-
+                  Time is a wrapper around time.Time which supports correct marshaling to YAML
+                  and JSON.  Wrappers are provided for many of the factory methods that the time
+                  package offers.
+                format: date-time
+                nullable: true
+                type: string
+              conditions:
+                default: []
+                description: Running, Suspended, Succeeded and Failed.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              embedding:
+                description: How the embedding tables stand.
+                nullable: true
+                properties:
+                  copies:
+                    default: 0
+                    description: Of the shard that has the fewest.
+                    format: int32
+                    type: integer
+                  diskBytes:
+                    default: 0
+                    format: int64
+                    type: integer
+                  error:
+                    description: Why shards cannot move, such as for a scale-down that would not fit.
+                    nullable: true
+                    type: string
+                  memoryBytes:
+                    default: 0
+                    format: int64
+                    type: integer
+                  movingShards:
+                    default: 0
+                    description: Copies of shards that have yet to reach their servers.
+                    format: int32
+                    type: integer
+                  readyServers:
+                    default: 0
+                    format: int32
+                    type: integer
+                  rows:
+                    default: 0
+                    format: int64
+                    type: integer
+                  servers:
+                    default: 0
+                    description: The server pods that the job is to have, with any that the operator has added.
+                    format: int32
+                    type: integer
+                  specifiedServers:
+                    default: 0
+                    description: The spec's servers, which those were added to.
+                    format: int32
+                    type: integer
+                type: object
+              epsilon:
+                description: The privacy budget that is spent.
+                format: double
+                nullable: true
+                type: number
+              failedIterations:
+                format: int64
+                type: integer
+              goodput:
+                description: >-
+                  The share of the time, since the first step began, that went into steps that
+                  were kept.
+                format: double
+                nullable: true
+                type: number
+              iteration:
+                description: Iterations that have succeeded.
+                format: int64
+                type: integer
+              lastCheckpoint:
+                description: The newest durable checkpoint.
+                nullable: true
+                properties:
+                  step:
+                    format: int64
+                    type: integer
+                  time:
+                    description: >-
+                      Time is a wrapper around time.Time which supports correct marshaling to YAML
+                      and JSON.  Wrappers are provided for many of the factory methods that the time
+                      package offers.
+                    format: date-time
+                    type: string
+                  uri:
+                    description: What resumeFrom and `shoal export --from` take.
+                    type: string
+                required:
+                - step
+                - time
+                - uri
+                type: object
+              lastFailure:
+                description: The first cause of the latest failure.
+                nullable: true
+                properties:
+                  localRank:
+                    description: Which of the pod's processes. Absent when the whole pod failed.
+                    format: int32
+                    nullable: true
+                    type: integer
+                  log:
+                    description: The last lines that it wrote.
+                    items:
+                      type: string
+                    type: array
+                  pod:
+                    type: string
+                  reason:
+                    type: string
+                  step:
+                    format: int64
+                    type: integer
+                required:
+                - log
+                - pod
+                - reason
+                - step
+                type: object
+              lastProgressTime:
+                description: When the step or the metrics last changed.
+                format: date-time
+                nullable: true
+                type: string
+              lateClients:
+                description: The first 20 clients that it waits for.
+                items:
+                  type: string
+                type: array
+              lostSteps:
+                default: 0
+                description: Steps that were begun and had to be done again.
+                format: int64
+                type: integer
+              message:
+                default: ""
+                description: A sentence for a person.
+                type: string
+              metrics:
+                additionalProperties:
+                  format: double
+                  type: number
+                default: {}
+                description: Numbers as the program reported them. NaN and infinities are left out.
+                type: object
+              observedGeneration:
+                default: 0
+                format: int64
+                type: integer
+              phase:
+                default: Pending
+                enum:
+                - Pending
+                - Running
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+              readyStandbys:
+                default: 0
+                description: Pods whose workers are waiting to take a place.
+                format: int32
+                type: integer
+              readyWorkers:
+                default: 0
+                description: Pods whose workers are at work.
+                format: int32
+                type: integer
+              recoveries:
+                default: 0
+                description: Times that survivors formed a new group after an unplanned loss.
+                format: int32
+                type: integer
+              replicas:
+                default: 0
+                description: Pods that have a part in the job. None do once it has ended.
+                format: int32
+                type: integer
+              restarts:
+                default: 0
+                description: Program failures that the job went on from.
+                format: int32
+                type: integer
+              round:
+                description: "The round that is open: join, shares, update, vouch or reveal."
+                type: string
+              selector:
+                default: ""
+                description: Selects the job's pods.
+                type: string
+              shoalImage:
+                description: The image that brings Shoal to the job's pods.
+                nullable: true
+                type: string
+              startTime:
+                description: >-
+                  Time is a wrapper around time.Time which supports correct marshaling to YAML
+                  and JSON.  Wrappers are provided for many of the factory methods that the time
+                  package offers.
+                format: date-time
+                nullable: true
+                type: string
+              step:
+                default: 0
+                description: The last final step of an elastic program.
+                format: int64
+                type: integer
+              storageError:
+                description: What has gone wrong with storage since the last checkpoint.
+                nullable: true
+                type: string
+              updates:
+                description: The updates that went into the last iteration.
+                format: int32
+                type: integer
+              waitingFor:
+                description: What holds the job up, in one word, if anything does.
+                nullable: true
+                type: string
+            required:
+            - activity
+            - clients
+            - failedIterations
+            - iteration
+            - lateClients
+            - round
+            - updates
+            type: object
+        required:
+        - spec
+        title: FLInstance
+        type: object
+    served: true
+    storage: true
+    subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.servers
         statusReplicasPath: .status.replicas
       status: {}

@@ -99,6 +99,17 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
         (interrupt?, terminate?, hang_up?, child?);
     let own_folder = || Storage { claim_name: Some(VOLUME.into()), ..Storage::default() };
     let has_secret = job.spec.storage.get_or_insert_with(own_folder).secret_name.is_some();
+    // The manifest does not have what `shoal revoke` added.
+    if let Some(federation) = job.spec.federation.as_mut().filter(|_| options.resume) {
+        let runs = latest_runs(&options.root)?.into_iter();
+        let earlier = runs
+            .filter(|run| run.metadata.name == job.metadata.name)
+            .filter_map(|run| run.spec.federation);
+        let revoked = &mut federation.spec.revoked;
+        revoked.extend(earlier.flat_map(|it| it.spec.revoked));
+        revoked.sort();
+        revoked.dedup();
+    }
     let folder = Folder::create(&options.root, &options.program, &mut job, options.resume)?;
     let display = Display::new(options.quiet);
     if options.resume && !folder.is_resumed {

@@ -6,7 +6,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use shoal_core::Role;
-use shoal_crds::{Federation, PodTemplate, ServiceType, TrainingJob};
+use shoal_crds::{Federation, PodTemplate, ServiceType, TrainingJob, TrainingJobStatus};
 
 use crate::edit::{default, prepend, set};
 use crate::{Pod, PodState, Seat, names, render};
@@ -84,15 +84,17 @@ pub fn url(job: &TrainingJob) -> String {
     format!("https://{}.{}.svc", names::service(job), job.namespace().unwrap_or_default())
 }
 
-fn has_iterated(job: &TrainingJob) -> bool {
-    job.status.as_ref().and_then(|status| status.rounds.as_ref()).is_some_and(|it| it.iteration > 0)
+/// The first checkpoint is of the first model. News of the second comes sooner than that of the rounds.
+fn has_iterated(status: Option<&TrainingJobStatus>) -> bool {
+    status.and_then(|status| status.last_checkpoint.as_ref()).is_some_and(|last| last.step > 1)
 }
 
 /// Whether a client's pod is to go. One whose program has finished stays, and is not replaced.
 pub(crate) fn is_spent(job: &TrainingJob, pod: &Pod, now: Timestamp) -> bool {
     let has_died = pod.has_stopped() && pod.state != PodState::Ended(None);
     job.spec.suspend
-        || (has_died && now >= pod.created + SHORTEST_LIVES[usize::from(has_iterated(job))])
+        || (has_died
+            && now >= pod.created + SHORTEST_LIVES[usize::from(has_iterated(job.status.as_ref()))])
 }
 
 /// Words for a client that has crashed.
@@ -107,13 +109,18 @@ pub(crate) fn crash(pod: &Pod) -> Option<String> {
 }
 
 /// Clients that all crash before the first iteration have a mistake in their program.
-pub(crate) fn hopeless(job: &TrainingJob, placed: &BTreeMap<Seat, &Pod>) -> Option<String> {
+pub(crate) fn hopeless(
+    job: &TrainingJob,
+    status: &TrainingJobStatus,
+    placed: &BTreeMap<Seat, &Pod>,
+) -> Option<String> {
     let count = job.spec.federation.as_ref()?.clients(Role::Client)?.0 as usize;
     let crashes: Vec<_> = placed
         .values()
         .filter(|pod| pod.role == Role::Client)
         .filter_map(|pod| crash(pod))
         .collect();
-    let first = crashes.first().filter(|_| crashes.len() == count && !has_iterated(job))?;
+    let first =
+        crashes.first().filter(|_| crashes.len() == count && !has_iterated(Some(status)))?;
     Some(format!("Every client has failed. {first}"))
 }

@@ -110,6 +110,9 @@ fn stamp(status: &mut TrainingJobStatus, now: &Time) {
         status.ready_standbys = 0;
         status.embedding.iter_mut().for_each(|it| it.ready_servers = 0);
     }
+    if let (Some(rounds), Phase::Suspended | Phase::Failed) = (&mut status.rounds, status.phase) {
+        (rounds.round, rounds.late_clients) = Default::default();
+    }
     status.conditions = conditions(status, now);
 }
 
@@ -165,7 +168,7 @@ fn describe(
     let activity = status.rounds.as_ref().map(|it| it.activity.clone()).filter(|it| !it.is_empty());
     let mistake = mistake
         .map(|it| format!("The pod template is invalid: {it}"))
-        .or(federation::hopeless(job, placed));
+        .or(federation::hopeless(job, status, placed));
     status.waiting_for = None;
     match (outcome, mistake) {
         (Some(Outcome::Succeeded), _) => {
@@ -240,6 +243,9 @@ fn obstacle(seen: &Seen<'_>, placed: &BTreeMap<Seat, &Pod>) -> Option<String> {
     placed.values().find_map(|pod| match &pod.state {
         PodState::Pending(Some(why)) | PodState::Ended(Some(why)) => {
             Some(format!("Pod {} {why}", pod.name))
+        }
+        PodState::Ended(None) if pod.role.is_client() => {
+            Some(format!("Pod {} has exited", pod.name))
         }
         _ if pod.role.is_client() => federation::crash(pod),
         PodState::Running if is_unheard(pod) => {

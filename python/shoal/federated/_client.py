@@ -15,12 +15,16 @@ class Task:
         self.iteration: int
         self.config: dict[str, str]
         self.wants_gradients: bool
-        self.kind, self.iteration, weights, self._buffers, self.config, self.wants_gradients = fields
+        self.kind, self.iteration, weights, self._buffers, self.config, self.wants_gradients = (
+            fields
+        )
         self.weights = form.unpack(weights)
         self._client: _native.Client | None = client
         self._form = form
 
-    def submit(self, weights: Any, samples: int = 1, metrics: Mapping[str, Any] | None = None) -> bool:
+    def submit(
+        self, weights: Any, samples: int = 1, metrics: Mapping[str, Any] | None = None
+    ) -> bool:
         """Sends the weights after training. False if they were not counted, such as for being late."""
         packed = self._form.pack(weights, self._buffers if self.wants_gradients else None)
         return self._answer(packed, samples, metrics)
@@ -57,7 +61,9 @@ def connect(
     loaded into. `buffers` are averaged and never optimised, and `local` tensors never leave.
     """
     form = Form(initial, buffers, local)
-    client = _native.Client(credentials, None if initial is None else form.pack(initial), form.buffers)
+    client = _native.Client(
+        credentials, None if initial is None else form.pack(initial), form.buffers
+    )
 
     def tasks() -> Iterator[Task]:
         try:

@@ -9,7 +9,9 @@ from typing import Any
 from shoal.federated._client import connect
 
 
-def run_flower(client: Any, credentials: str | os.PathLike[str] | None = None, *, buffers: Iterable[int] = ()) -> list[Any]:
+def run_flower(
+    client: Any, credentials: str | os.PathLike[str] | None = None, *, buffers: Iterable[int] = ()
+) -> list[Any]:
     """Takes the place of `start_client`, and returns the final parameters.
 
     `buffers` are the places of the arrays that a server's optimiser must leave alone.
@@ -20,7 +22,9 @@ def run_flower(client: Any, credentials: str | os.PathLike[str] | None = None, *
         parameters = task.weights
         if isinstance(parameters, dict):
             parameters = [parameters[name] for name in sorted(parameters)]
-        config = {"server_round": task.iteration} | {name: _scalar(text) for name, text in task.config.items()}
+        config = {"server_round": task.iteration} | {
+            name: _scalar(text) for name, text in task.config.items()
+        }
         if task.kind == "final":
             final = parameters
         elif task.kind == "evaluate":

@@ -23,7 +23,9 @@ class Form:
         self._local = {name: named[name] for name in _matching(named, local, "local")}
         self.buffers = _matching(named, buffers, "buffers")
         if self.module is not None:
-            self.buffers |= named.keys() - dict(self.module.named_parameters(remove_duplicate=False)).keys()
+            self.buffers |= (
+                named.keys() - dict(self.module.named_parameters(remove_duplicate=False)).keys()
+            )
         else:
             self.buffers |= {it for it in named if it.endswith(("running_mean", "running_var"))}
         self.buffers -= self._local.keys()
@@ -52,9 +54,17 @@ class Form:
         raw = numpy.frombuffer(data, numpy.uint8).copy()
         if self._torch:
             kind = getattr(self._torch, DTYPES[dtype])
-            return self._torch.from_numpy(raw).view(kind).view(shape) if raw.size else self._torch.empty(shape, dtype=kind)
+            return (
+                self._torch.from_numpy(raw).view(kind).view(shape)
+                if raw.size
+                else self._torch.empty(shape, dtype=kind)
+            )
         if dtype == "BF16":
-            return (raw.view(numpy.uint16).astype(numpy.uint32) << 16).view(numpy.float32).reshape(shape)
+            return (
+                (raw.view(numpy.uint16).astype(numpy.uint32) << 16)
+                .view(numpy.float32)
+                .reshape(shape)
+            )
         return raw.view(DTYPES[dtype]).reshape(shape)
 
 
@@ -75,7 +85,9 @@ def _named(weights: Any) -> dict[str, Any]:
         return {_place(number): array for number, array in enumerate(weights)}
     named = weights.state_dict() if _is_module(weights) else weights
     if not isinstance(named, Mapping) or not all(isinstance(name, str) for name in named):
-        raise TypeError("weights are a dict of arrays by name, a list of arrays, or a PyTorch module")
+        raise TypeError(
+            "weights are a dict of arrays by name, a list of arrays, or a PyTorch module"
+        )
     return dict(named)
 
 
@@ -92,12 +104,19 @@ def _matching(named: Mapping[str, Any], patterns: Iterable[str | int], what: str
 
 def _stored(name: str, array: Any) -> tuple[str, list[int], Any]:
     if _is_tensor(array):
-        dtype, flat = str(array.dtype).removeprefix("torch."), array.detach().cpu().contiguous().view(-1)
+        dtype, flat = (
+            str(array.dtype).removeprefix("torch."),
+            array.detach().cpu().contiguous().view(-1),
+        )
         data = flat.view(sys.modules["torch"].uint8)
     else:
         array = numpy.asarray(array)
         dtype = array.dtype.name if array.dtype.isnative else array.dtype.str
-        data = numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8) if dtype in STORED else None
+        data = (
+            numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8)
+            if dtype in STORED
+            else None
+        )
     if dtype not in STORED:
         raise TypeError(f"{name!r} is {dtype}, which cannot be averaged")
     return STORED[dtype], list(array.shape), data

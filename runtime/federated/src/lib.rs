@@ -38,6 +38,7 @@ pub use client::{Client, Link, Task};
 pub use credentials::{Credentials, Issuer, Safeguards, server_key};
 pub use messages::Kind;
 pub use server::serve;
+pub use shoal_collective::Error as ServerError;
 pub use shoal_core::Metrics;
 pub use state::{History, history};
 pub use weights::Weights;

@@ -64,7 +64,8 @@ impl Link {
         })?;
         let url = url.as_str().trim_end_matches('/').into();
         Ok(Self {
-            runtime, download: Mutex::default(),
+            runtime,
+            download: Mutex::default(),
             http,
             url,
             is_inside: credentials.is_inside,
@@ -173,7 +174,8 @@ impl Link {
         if len > REPLY_BYTES {
             return Err(Failure::Refused(Refusal::Invalid(format!("their reply has {len} bytes"))));
         }
-        let mut reply = std::mem::take(&mut *self.download.lock()).try_into_mut().unwrap_or_default();
+        let mut reply =
+            std::mem::take(&mut *self.download.lock()).try_into_mut().unwrap_or_default();
         reply.clear();
         reply.reserve(len.min(RESERVED_BYTES) as usize);
         while let Some(chunk) = response.chunk().await.map_err(broken)? {

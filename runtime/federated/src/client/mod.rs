@@ -77,7 +77,8 @@ impl Client {
             part: None,
             message: Some(Message::Leave),
             trusted: BTreeSet::new(),
-            was_put_off: false, upload: Arc::default(),
+            was_put_off: false,
+            upload: Arc::default(),
         })
     }
 
@@ -323,7 +324,12 @@ impl Drop for Client {
 }
 
 /// The upload's bytes, under the part's masks.
-fn sealed(Update { mut words, mut scalars }: Update, part: &Part, model: &Weights, kept: &mut Arc<Vec<u64>>) -> Bytes {
+fn sealed(
+    Update { mut words, mut scalars }: Update,
+    part: &Part,
+    model: &Weights,
+    kept: &mut Arc<Vec<u64>>,
+) -> Bytes {
     struct Owner(Arc<Vec<u64>>);
     impl AsRef<[u8]> for Owner {
         fn as_ref(&self) -> &[u8] {

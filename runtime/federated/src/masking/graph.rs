@@ -70,7 +70,7 @@ fn tail(count: usize, least: usize, each: f64) -> f64 {
 #[test]
 fn holding_is_mutual_and_small_cohorts_are_complete() {
     for (members, holders, threshold) in
-        [(3, 3, 2), (4, 4, 3), (20, 20, 11), (100, 47, 24), (1000, 51, 26)]
+        [(3, 3, 2), (4, 4, 3), (20, 20, 11), (100, 47, 24), (1000, 53, 27)]
     {
         let graph = Graph::new(&[7; 32], members, None);
         assert_eq!((graph.holders(1).len(), graph.threshold()), (holders, threshold));

@@ -52,12 +52,21 @@ pub fn apply(masks: &[Mask], words: &mut [u64], scalars: &mut Scalars) {
 fn add_streams(masks: &[Mask], [first, nonce]: [u64; 2], words: &mut [u64]) {
     let ciphers: Vec<_> = masks.iter().map(|mask| Aes128Enc::new(&mask.key.into())).collect();
     let (mut counters, mut stream) = ([[0, nonce]; WORDS / 2], [[0u64; 2]; WORDS / 2]);
-    for (words, start) in words.chunks_mut(WORDS).zip((0..).step_by(WORDS / 2)).filter(|_| !masks.is_empty()) {
+    for (words, start) in
+        words.chunks_mut(WORDS).zip((0..).step_by(WORDS / 2)).filter(|_| !masks.is_empty())
+    {
         let blocks = words.len().div_ceil(2);
-        counters.iter_mut().zip(start..).for_each(|(counter, at)| counter[0] = first.wrapping_add(at));
+        counters
+            .iter_mut()
+            .zip(start..)
+            .for_each(|(counter, at)| counter[0] = first.wrapping_add(at));
         for (cipher, mask) in ciphers.iter().zip(masks) {
-            let from = Array::cast_slice_from_core(bytemuck::cast_slice::<_, [u8; 16]>(&counters[..blocks]));
-            let into = Array::cast_slice_from_core_mut(bytemuck::cast_slice_mut::<_, [u8; 16]>(&mut stream[..blocks]));
+            let from = Array::cast_slice_from_core(bytemuck::cast_slice::<_, [u8; 16]>(
+                &counters[..blocks],
+            ));
+            let into = Array::cast_slice_from_core_mut(bytemuck::cast_slice_mut::<_, [u8; 16]>(
+                &mut stream[..blocks],
+            ));
             cipher.encrypt_blocks_b2b(from, into).expect("they have one length");
             add(words, stream.as_flattened(), mask.is_negative);
         }

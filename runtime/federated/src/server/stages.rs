@@ -41,6 +41,12 @@ impl Server {
         let (done, now) = (ledger.iteration(), self.desk.board.read().rounds.now);
         let is_over = done >= settings.iterations
             || settings.privacy.is_some_and(|it| !it.affords_another(ledger.spent));
+        if let Some(privacy) = settings.privacy.filter(|it| !it.affords_another(0.0)) {
+            let epsilon = privacy.epsilon(privacy.cost());
+            return Err(Error::Invalid(format!(
+                "one iteration has an epsilon of {epsilon:.3}, which is past maxEpsilon; raise noiseMultiplier"
+            )));
+        }
         let is_due = settings
             .evaluation
             .is_some_and(|it| is_over || done.is_multiple_of(it.every_iterations));
@@ -267,7 +273,12 @@ impl Server {
 
 fn read(Source { uri, buffers }: &Source) -> Result<Weights, Error> {
     let s3 = StorageSettings::from_env().ok().flatten().map(|it| it.s3).unwrap_or_default();
-    let file = shoal_storage::read_file(uri, &s3).map_err(|error| error.to_string());
+    let file = match shoal_storage::read_file(uri, &s3) {
+        Err(shoal_storage::Error::Unreachable(why)) => {
+            return Err(Error::System(format!("read {uri}: {why}")));
+        }
+        file => file.map_err(|error| error.to_string()),
+    };
     let model = file.and_then(|file| Weights::with_metrics(&file));
     let (mut model, _) =
         model.map_err(|why| Error::Invalid(format!("cannot read spec.model.uri, {uri}: {why}")))?;
