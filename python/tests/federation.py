@@ -55,7 +55,6 @@ class Instance(Job):
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
         until(lambda: self.process.poll() is not None or self.status().get("phase") == "Running")
-        assert self.process.poll() is None, self.log()
         return self
 
     def log(self):

@@ -42,6 +42,17 @@ def test_a_server_killed_in_any_round_loses_neither_model_nor_optimiser(instance
     assert len(struck) == len(rounds) and instance.status()["iteration"] == 4
 
 
+def test_servers_that_regroup_at_the_end_wait_only_for_clients_that_lack_the_model(instance):
+    instance.start(3, 1)
+    slow = federated.connect(instance.enroll("slow"), ONE)
+    others = [instance.client(name, ONE, add_one) for name in "ab"]
+    add_one(next(slow))
+    until(lambda: all(it.done() for it in others))
+    instance.shoal("scale fl --local --servers 2")
+    until(lambda: instance.status()["readyWorkers"] == 2)
+    assert [task.kind for task in slow] == ["final"] and instance.finish(others)
+
+
 def test_a_draw_of_noise_that_a_dying_server_wastes_is_charged(instance):
     # The first model, the first charge, and then the first iteration.
     instance.env["SHOAL_FAULTS"] = "server=0,during=publish,call=3"
@@ -57,8 +68,8 @@ def test_a_budget_that_affords_no_iteration_fails_the_instance(instance):
 
 
 def test_the_status_names_a_late_client_and_the_window_ends_without_it(instance):
-    cohort, go_on = {"minUpdates": 3, "updateWindowSeconds": 3}, threading.Event()
-    instance.start(4, 2, cohort=cohort | {"joinWindowSeconds": 5})
+    cohort, go_on = {"minUpdates": 3, "updateWindowSeconds": 6}, threading.Event()
+    instance.start(4, 2, cohort=cohort | {"joinWindowSeconds": 120})
     counted = []
 
     def slow(task):

@@ -97,6 +97,9 @@ fn uploads_that_are_wrong_are_refused_with_the_reason_and_never_reach_the_model(
             .contains("not as this client was enrolled")
     );
     run.shoal("revoke fl --local --client wary").unwrap();
+    shoal_e2e::until("the revocation", || {
+        Link::new(&enroll("wary")).unwrap().get("hello/").is_err()
+    });
 
     let (link, outsider) =
         (Link::new(&enroll("raw")).unwrap(), Link::new(&enroll("owner")).unwrap());

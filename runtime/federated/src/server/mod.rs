@@ -12,6 +12,7 @@ mod staging;
 mod sums;
 mod units;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -52,6 +53,8 @@ struct Server {
     state: State,
     sums: Sums,
     draft: Option<Draft>,
+    /// The clients that had yet to take the final model, if the servers regrouped while it was on offer.
+    owed: Option<BTreeSet<String>>,
     /// Why the last attempt failed, and how many have in a row.
     failure: Option<(String, u32)>,
     random: u64,
@@ -78,6 +81,7 @@ pub fn serve() -> Result<(), Error> {
         state: State::default(),
         sums: Sums::default(),
         draft: None,
+        owed: None,
         failure: None,
         random: 0,
         started: Instant::now(),
@@ -136,6 +140,9 @@ impl Server {
         // A stage that is over for the rounds, and that the servers are still at, was lost too.
         let was_cut_short =
             !old.is_at_rest() || (matches!(old.stage, Stage::Busy) && !self.heard.is_empty());
+        if let Stage::Finished(..) = old.stage {
+            self.owed = Some(old.known);
+        }
         let (done, failed) = (self.state.ledger.iteration(), self.state.ledger.failed);
         self.load(world)?;
         let is_failure = was_cut_short && done == self.state.ledger.iteration();
@@ -145,6 +152,8 @@ impl Server {
         if counts[1] > 0 {
             self.fail(world, "a server was lost".into());
         }
+        let all = world.allgather_uneven(&encode(&self.owed))?;
+        self.owed = all.iter().filter_map(|bytes| decode(bytes)?).min_by_key(BTreeSet::len);
         world.await_storage()?;
         // The first tick brings the settings, and so begins a stage.
         (self.heard, self.started, self.draft) = (String::new(), Instant::now(), None);

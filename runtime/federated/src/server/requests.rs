@@ -64,7 +64,7 @@ impl Caller {
         match (head.method.as_str(), path) {
             ("GET", "/v1/hello") => {}
             ("GET", "/v1/model") => {
-                let offer = self.offer().ok().filter(|offer| hex::encode(offer.terms.model) == id);
+                let offer = self.offer().filter(|offer| hex::encode(offer.terms.model) == id);
                 return offer
                     .map(|it| it.file.clone())
                     .ok_or(Refusal::Late("that model is no longer served".into()));
@@ -83,7 +83,8 @@ impl Caller {
             }
             ("PUT", "/v1/update") => {
                 let body = self.knock(event(What::Update(None)), body).await?;
-                let offer = self.offer()?;
+                let offer = self.offer().filter(|it| id.parse() == Ok(it.terms.attempt));
+                let offer = offer.ok_or(Refusal::Late("that attempt is over".into()))?;
                 let payload = update::payload_bytes(&offer.model, &offer.terms);
                 let mut staged = stage(body, payload..payload + SCALARS_BYTES).await?;
                 let scalars = decode(&staged.rest(payload).map_err(unavailable)?);
@@ -96,7 +97,7 @@ impl Caller {
             }
             ("PUT", "/v1/model") => {
                 let body = self.knock(event(What::Model(false)), body).await?;
-                let (draft, mut staged) = (self.offer().ok(), stage(body, 0..MODEL_BYTES).await?);
+                let (draft, mut staged) = (self.offer(), stage(body, 0..MODEL_BYTES).await?);
                 let file = block_in_place(|| staged.rest(0)).map_err(unavailable)?.into();
                 let check = || {
                     let (model, _) = Weights::with_metrics(&file)?;
@@ -132,8 +133,8 @@ impl Caller {
         (!settings.revoked.contains(name)).then_some(name).ok_or_else(|| revoked(name))
     }
 
-    fn offer(&self) -> Result<Arc<Offer>, Refusal> {
-        self.desk.board.read().offer.clone().ok_or(Refusal::Late("that attempt is over".into()))
+    fn offer(&self) -> Option<Arc<Offer>> {
+        self.desk.board.read().offer.clone()
     }
 
     /// Asks whether an upload is wanted. One that is not is read all the same, or its sender would

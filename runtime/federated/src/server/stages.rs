@@ -55,12 +55,13 @@ impl Server {
             false if is_over => Kind::Final,
             false => Kind::Train,
         };
-        let offer = self.offer(kind, &self.state.model)?;
+        let (offer, owed) = (self.offer(kind, &self.state.model)?, self.owed.take());
         let stage = if kind == Kind::Final {
             let patience = 1000 * settings.cohort.update_window_seconds;
             let known = &mut self.desk.board.write().rounds.known;
             known.extend(settings.inside.iter().cloned());
-            known.retain(|client| !settings.revoked.contains(client));
+            let is_owed = |client: &String| owed.as_ref().is_none_or(|owed| owed.contains(client));
+            known.retain(|client| is_owed(client) && !settings.revoked.contains(client));
             Stage::Finished(offer.terms.clone(), now + patience)
         } else {
             let failures = self.failure.as_ref().map_or(0, |(_, count)| *count);

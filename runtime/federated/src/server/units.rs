@@ -41,7 +41,7 @@ pub fn review<'a>(
     for (at, ((name, tensor), size)) in model.tensors.iter().zip(sizes).enumerate() {
         let own = means.split_off(..count(tensor)).unwrap_or_default();
         let stretch = if model.is_buffer(name) { 1.0 } else { totals.divisor / totals.weight };
-        ledger.scales[at] = size.max(largest(own) * stretch);
+        ledger.scales[at] = size.max(largest(own) * stretch).min(f64::MAX);
         let rounding = power_of_two(units[at]) / 2.0 / ledger.usual_weight;
         if ledger.scales[at] == 0.0 && totals.is_faint && !own.is_empty() {
             ledger.scales[at] = 64.0 * rounding;
