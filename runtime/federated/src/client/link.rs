@@ -52,7 +52,7 @@ impl Link {
         let mut builder =
             reqwest::Client::builder().tls_backend_preconfigured(tls).https_only(true);
         builder = builder
-            .connect_timeout(Duration::from_secs(30))
+            .connect_timeout(Duration::from_secs(10))
             .redirect(reqwest::redirect::Policy::none());
         builder = builder.http2_adaptive_window(true).pool_idle_timeout(Duration::from_secs(25));
         let http = if credentials.is_inside { builder.no_proxy() } else { builder }
