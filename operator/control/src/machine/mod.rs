@@ -217,7 +217,8 @@ impl Machine {
     /// The last final step. It falls only when the job has had to start again.
     fn step(&self) -> u64 {
         let started = self.record.orders.membership.started;
-        let current = self.statuses().filter(|status| status.synced.epoch == started);
+        // News that an earlier epoch had finished can come after the next has started.
+        let current = self.statuses().filter(|it| it.synced.epoch == started || it.finished);
         current.map(|status| status.step).fold(self.record.ledger.step, u64::max)
     }
 
