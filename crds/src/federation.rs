@@ -72,6 +72,11 @@ impl TrainingJob {
         })
     }
 
+    /// The pods of a client's `role` that it runs itself.
+    pub fn clients(&self, role: Role) -> u32 {
+        self.spec.federation.as_ref().and_then(|it| it.clients(role)).map_or(0, |(count, _)| count)
+    }
+
     /// The resource that the user made.
     pub fn kind(&self) -> &'static str {
         if self.spec.federation.is_some() { "FLInstance" } else { "TrainingJob" }

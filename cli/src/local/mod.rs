@@ -72,14 +72,9 @@ pub fn run(job: TrainingJob, options: &Options) -> anyhow::Result<Ending> {
 }
 
 fn check_size(job: &TrainingJob) -> anyhow::Result<()> {
-    let clients = job
-        .spec
-        .federation
-        .as_ref()
-        .and_then(|it| it.clients(Role::Client))
-        .map_or(0, |(count, _)| count);
-    let processes =
-        job.spec.workers.pods() * job.spec.workers.processes() + job.servers() + clients;
+    let processes = job.spec.workers.pods() * job.spec.workers.processes()
+        + job.servers()
+        + job.clients(Role::Client);
     anyhow::ensure!(
         processes <= MOST_PROCESSES,
         "a local job may have {MOST_PROCESSES} processes, not {processes}"

@@ -20,13 +20,10 @@ const SHORTEST_LIVES: [SignedDuration; 2] =
 
 /// What the servers hear.
 pub fn settings(job: &TrainingJob) -> String {
-    let Some(federation @ Federation { spec, authority, port }) = job.spec.federation.as_deref()
-    else {
+    let Some(Federation { spec, authority, port }) = job.spec.federation.as_deref() else {
         return String::new();
     };
-    let seats = |role| {
-        (0..federation.clients(role).map_or(0, |(count, _)| count)).map(move |index| (role, index))
-    };
+    let seats = |role| (0..job.clients(role)).map(move |index| (role, index));
     let mut settings = json!(spec);
     settings["cohort"]["minUpdates"] = spec.cohort.min_updates().into();
     settings["inside"] =
@@ -114,7 +111,7 @@ pub(crate) fn hopeless(
     status: &TrainingJobStatus,
     placed: &BTreeMap<Seat, &Pod>,
 ) -> Option<String> {
-    let count = job.spec.federation.as_ref()?.clients(Role::Client)?.0 as usize;
+    let count = job.clients(Role::Client) as usize;
     let crashes: Vec<_> = placed
         .values()
         .filter(|pod| pod.role == Role::Client)

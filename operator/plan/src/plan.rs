@@ -141,12 +141,7 @@ fn count(job: &TrainingJob, role: Role) -> u32 {
     match role {
         Role::Worker => job.spec.workers.pods(),
         Role::Server => job.servers(),
-        _ => job
-            .spec
-            .federation
-            .as_ref()
-            .and_then(|it| it.clients(role))
-            .map_or(0, |(count, _)| count),
+        Role::Client | Role::Owner => job.clients(role),
     }
 }
 

@@ -111,12 +111,11 @@ pub fn client_env(
     pod: &NewPod,
     output_dir: &str,
 ) -> Vec<(&'static str, String)> {
-    let clients = job.spec.federation.as_ref().and_then(|it| it.clients(Role::Client));
     vec![
         ("SHOAL_JOB", job.name_any()),
         (env::POD, pod.name.clone()),
         (env::INDEX, pod.seat.1.to_string()),
-        (env::CLIENTS, clients.map_or(0, |(count, _)| count).to_string()),
+        (env::CLIENTS, job.clients(Role::Client).to_string()),
         ("SHOAL_ROLE", pod.seat.0.name().into()),
         (env::OUTPUT_DIR, output_dir.into()),
         ("PYTHONUNBUFFERED", "1".into()),

@@ -64,6 +64,12 @@ pub enum Weighting {
     },
 }
 
+impl Weighting {
+    pub fn takes_gradients(self) -> bool {
+        matches!(self, Self::Gradients | Self::Clipped { are_gradients: true, .. })
+    }
+}
+
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Encoding {
     Floats,

@@ -76,8 +76,7 @@ fn changes(
     mut each: impl FnMut(usize, &str, &mut [f64]) -> Result<(), Unfit>,
 ) -> Result<(), Unfit> {
     let (mut before, mut after) = ([0.0; CHUNK], [0.0; CHUNK]);
-    let are_gradients =
-        matches!(weighting, Weighting::Gradients | Weighting::Clipped { are_gradients: true, .. });
+    let are_gradients = weighting.takes_gradients();
     for (number, ((name, old), new)) in model.tensors.iter().zip(own.tensors.values()).enumerate() {
         let is_buffer = model.is_buffer(name);
         for chunk in chunks(count(old)) {

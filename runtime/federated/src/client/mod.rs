@@ -10,9 +10,7 @@ use shoal_storage::Bytes;
 
 pub use self::link::Link;
 use crate::masking::{self, Mask, Member};
-use crate::messages::{
-    Digest, Encoding, Instruction, Kind, Message, Refusal, Terms, Weighting, encode,
-};
+use crate::messages::{Digest, Encoding, Instruction, Kind, Message, Refusal, Terms, encode};
 use crate::update::{self, Unfit, Update};
 use crate::{Credentials, Error, Weights};
 
@@ -229,11 +227,7 @@ impl Client {
         }
         (self.model, *progress) = (Some((terms.model, weights.clone())), Progress::Working);
         let Terms { kind, iteration, ref config, weighting, .. } = *terms;
-        let wants_gradients = kind == Kind::Train
-            && matches!(
-                weighting,
-                Weighting::Gradients | Weighting::Clipped { are_gradients: true, .. }
-            );
+        let wants_gradients = kind == Kind::Train && weighting.takes_gradients();
         Ok(Task { kind, iteration, weights, config: config.clone(), wants_gradients })
     }
 
