@@ -40,7 +40,8 @@ impl From<shoal_embedding::Buffer> for Buffer {
     }
 }
 
-/// It is offered as writable, since PyTorch has no other kind. The package only reads it.
+/// It is offered as writable, since PyTorch has no other kind. The package writes only to bytes
+/// that Rust has said it will not read again.
 impl From<Bytes> for Buffer {
     fn from(bytes: Bytes) -> Self {
         Self::new(bytes.as_ptr(), bytes.len(), bytes)

@@ -11,8 +11,8 @@ use shoal_federated::{Credentials, Error as Failure, Metrics, Task, Weights};
 use crate::bundle::{self, Outgoing};
 use crate::threads::{ParentOnly, blocking};
 
-/// Its kind, iteration, weights, buffers and config, and whether it wants gradients.
-type Fields = (String, u64, Outgoing, BTreeSet<String>, BTreeMap<String, String>, bool);
+/// Its kind, iteration, weights, buffers and config, whether it wants gradients, and whether the weights must be copied.
+type Fields = (String, u64, Outgoing, BTreeSet<String>, BTreeMap<String, String>, bool, bool);
 
 #[pyclass(frozen)]
 pub struct Client(ParentOnly<Mutex<shoal_federated::Client>>);
@@ -37,7 +37,7 @@ impl Client {
     }
 
     fn next_task(&self, py: Python<'_>) -> PyResult<Option<Fields>> {
-        let fields = |Task { kind, iteration, weights, config, wants_gradients }| {
+        let fields = |Task { kind, iteration, weights, config, wants_gradients, is_shared }| {
             let arrays =
                 bundle::to_python(Bundle { tensors: weights.tensors, ..Bundle::default() });
             (
@@ -47,6 +47,7 @@ impl Client {
                 weights.buffers,
                 config,
                 wants_gradients,
+                is_shared,
             )
         };
         Ok(self.with(py, shoal_federated::Client::next_task)?.map(fields))

@@ -42,6 +42,26 @@ def test_a_server_killed_in_any_round_loses_neither_model_nor_optimiser(instance
     assert len(struck) == len(rounds) and instance.status()["iteration"] == 4
 
 
+def victim(path):
+    for task in federated.connect(path, ONE):
+        task.kind == "final" or task.submit({"w": task.weights["w"] + 6}, 1)
+
+
+def test_a_client_killed_in_any_round_counts_wholly_or_not_at_all(instance, tmp_path):
+    instance.start(5, 12, cohort={"minUpdates": 4, "joinWindowSeconds": 300})
+    rounds = ["join", "shares", "update", "vouch", "reveal"]
+    faults = ";".join(f"client=0,during={it}" for it in rounds)
+    env = os.environ | {"SHOAL_FAULTS": faults, "SHOAL_INDEX": "0", "SHOAL_SCRATCH": str(tmp_path)}
+    command, ends = instance.command(victim, str(instance.enroll("victim"))), []
+    futures = [instance.client(name, ONE, add_one) for name in "abcd"]
+    while 0 not in ends:
+        ends.append(subprocess.run(command, env=env, timeout=180, check=False).returncode)
+        assert ends[-1] in (0, -signal.SIGKILL)
+    finals, updates = instance.finish(futures), [it["updates"] for it in instance.export()[1]]
+    assert len(ends) == len(rounds) + 1 and sorted(updates) == [4] * 2 + [5] * 10
+    assert finals[0]["w"] == pytest.approx(2 * 1 + 10 * 2) and not instance.status()["failedIterations"]
+
+
 def test_servers_that_regroup_at_the_end_wait_only_for_clients_that_lack_the_model(instance):
     instance.start(3, 1)
     slow = federated.connect(instance.enroll("slow"), ONE)

@@ -36,8 +36,27 @@ pub fn keys(root: &Path, job: &TrainingJob) -> anyhow::Result<Keys> {
         .with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// The socket keeps the port for the servers, which share it.
-pub fn reserve(port: u16) -> anyhow::Result<TcpSocket> {
+/// What `shoal revoke` added to an earlier run, which the manifest does not have.
+pub fn keep_revocations(root: &Path, job: &mut TrainingJob) -> anyhow::Result<()> {
+    let Some(federation) = &mut job.spec.federation else { return Ok(()) };
+    let runs =
+        super::latest_runs(root)?.into_iter().filter(|run| run.metadata.name == job.metadata.name);
+    let revoked = &mut federation.spec.revoked;
+    revoked.extend(runs.filter_map(|run| run.spec.federation).flat_map(|it| it.spec.revoked));
+    revoked.sort();
+    revoked.dedup();
+    Ok(())
+}
+
+/// Gives an instance its authority and its port, which the socket keeps for the servers to share.
+pub fn settle(
+    folder: &Path,
+    job: &mut TrainingJob,
+    root: Key,
+    issuer: Issuer,
+) -> anyhow::Result<Option<TcpSocket>> {
+    let (path, port) = (path(folder, job)?, keys(folder, job).map_or(0, |keys| keys.port));
+    let Some(federation) = &mut job.spec.federation else { return Ok(None) };
     let socket = TcpSocket::new_v4()?;
     // The system would give a port that is shared to the next run that asks for any.
     socket.set_reuseport(port > 0)?;
@@ -45,21 +64,12 @@ pub fn reserve(port: u16) -> anyhow::Result<TcpSocket> {
         .bind((Ipv4Addr::LOCALHOST, port).into())
         .with_context(|| format!("cannot have port {port} again"))?;
     socket.set_reuseport(true)?;
-    Ok(socket)
-}
-
-pub fn keep(
-    folder: &Path,
-    job: &TrainingJob,
-    root: Key,
-    issuer: Issuer,
-    port: u16,
-) -> anyhow::Result<()> {
-    let (path, text) =
-        (path(folder, job)?, serde_json::to_string(&Keys { format: FORMAT, root, issuer, port })?);
+    let port = socket.local_addr()?.port();
+    (federation.authority, federation.port) = (issuer.authority.public().to_string(), port);
     if !path.exists() {
+        let text = serde_json::to_string(&Keys { format: FORMAT, root, issuer, port })?;
         crate::enroll::write_secret(&path, &text)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    Ok(())
+    Ok(Some(socket))
 }

@@ -94,16 +94,8 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
         (interrupt?, terminate?, hang_up?, child?);
     let own_folder = || Storage { claim_name: Some(VOLUME.into()), ..Storage::default() };
     let has_secret = job.spec.storage.get_or_insert_with(own_folder).secret_name.is_some();
-    // The manifest does not have what `shoal revoke` added.
-    if let Some(federation) = job.spec.federation.as_mut().filter(|_| options.resume) {
-        let runs = latest_runs(&options.root)?.into_iter();
-        let earlier = runs
-            .filter(|run| run.metadata.name == job.metadata.name)
-            .filter_map(|run| run.spec.federation);
-        let revoked = &mut federation.spec.revoked;
-        revoked.extend(earlier.flat_map(|it| it.spec.revoked));
-        revoked.sort();
-        revoked.dedup();
+    if options.resume {
+        keys::keep_revocations(&options.root, &mut job)?;
     }
     let folder = Folder::create(&options.root, &options.program, &mut job, options.resume)?;
     let display = Display::new(options.quiet);
@@ -118,16 +110,11 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
     if !container.ignored.is_empty() {
         display.say(&format!("ignoring what needs a cluster: {}", container.ignored.join(", ")));
     }
-    let earlier = keys(&options.root, &job).ok();
-    let root = earlier.as_ref().map_or_else(Key::generate, |keys| keys.root.clone());
+    let root = keys(&options.root, &job).map_or_else(|_| Key::generate(), |keys| keys.root);
     let plane = ControlPlane::new(root.clone(), Arc::new(FileStore(folder.path.clone())));
     let issuer = Issuer::derive(&job.uid().unwrap_or_default(), |uid| plane.job_key(uid));
-    let mut _port = None;
-    if let Some(federation) = &mut job.spec.federation {
-        let port =
-            _port.insert(keys::reserve(earlier.map_or(0, |keys| keys.port))?).local_addr()?.port();
-        (federation.authority, federation.port) = (issuer.authority.public().to_string(), port);
-        keys::keep(&options.root, &job, root, issuer.clone(), port)?;
+    let port = keys::settle(&options.root, &mut job, root, issuer.clone())?;
+    if port.is_some() {
         folder.save(&job)?;
     }
     let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;

@@ -103,7 +103,9 @@ fn uploads_that_are_wrong_are_refused_with_the_reason_and_never_reach_the_model(
 
     let (link, outsider) =
         (Link::new(&enroll("raw")).unwrap(), Link::new(&enroll("owner")).unwrap());
-    let Ok(Instruction::Invite(terms)) = link.say(0, &Message::Wait { can_seed: false }) else {
+    let Ok(Instruction::Invite(terms)) =
+        link.say(0, &Message::Wait { can_seed: false, was_put_off: false })
+    else {
         panic!()
     };
     let (honest, (go, may_go)) = (enroll("honest"), std::sync::mpsc::channel());

@@ -15,10 +15,9 @@ class Task:
         self.iteration: int
         self.config: dict[str, str]
         self.wants_gradients: bool
-        self.kind, self.iteration, weights, self._buffers, self.config, self.wants_gradients = (
-            fields
-        )
-        self.weights = form.unpack(weights)
+        self.kind, self.iteration, weights, self._buffers, self.config = fields[:5]
+        self.wants_gradients, is_shared = fields[5:]
+        self.weights = form.unpack(weights, is_shared)
         self._client: _native.Client | None = client
         self._form = form
 

@@ -40,9 +40,9 @@ class Form:
         self._local |= {name: named.pop(name) for name in self._local if name in named}
         return {}, {name: _stored(name, array) for name, array in named.items()}
 
-    def unpack(self, bundle: Bundle) -> Any:
-        """Copies, which the program may change. A module is loaded with them."""
-        named = {name: self._array(*stored) for name, stored in bundle[1].items()}
+    def unpack(self, bundle: Bundle, is_shared: bool) -> Any:
+        """Arrays that the program may change. A module is loaded with them."""
+        named = {name: self._array(*stored, is_shared) for name, stored in bundle[1].items()}
         if self.module is not None:
             self.module.load_state_dict(named, strict=False)
             own = self.module.state_dict()
@@ -50,8 +50,8 @@ class Form:
         named |= self._local
         return [named[name] for name in sorted(named)] if self._is_list else named
 
-    def _array(self, dtype: str, shape: list[int], data: Any) -> Any:
-        raw = numpy.frombuffer(data, numpy.uint8).copy()
+    def _array(self, dtype: str, shape: list[int], data: Any, is_shared: bool) -> Any:
+        raw = numpy.array(numpy.frombuffer(data, numpy.uint8), copy=is_shared)
         if self._torch:
             kind = getattr(self._torch, DTYPES[dtype])
             return (

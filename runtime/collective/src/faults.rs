@@ -20,6 +20,8 @@ pub(crate) enum Phase {
     Opening(Epoch),
     Step(u64),
     Serving(&'static str),
+    /// A federated client's round.
+    Following(&'static str),
 }
 
 /// An embedding server's, and then a federated server's.
@@ -58,7 +60,7 @@ impl Faults {
         let Ok(text) = std::env::var(VARIABLE) else { return Ok(None) };
         let faults = text.split(';').map(str::trim).filter(|text| !text.is_empty()).map(|text| {
             parse(text).ok_or_else(|| {
-                let form = "rank=R|all,step=S|epoch=E or server=I|all,during=WHAT[,call=C][,signal=kill|stop]";
+                let form = "rank=R|all,step=S|epoch=E or server|client=I|all,during=WHAT[,call=C][,signal=kill|stop]";
                 Error::Invalid(format!("{VARIABLE} has {text:?}, which is not {form}"))
             })
         });
@@ -67,6 +69,11 @@ impl Faults {
             now: (Phase::Step(0), 0).into(),
             served: Mutex::default(),
         }))
+    }
+
+    /// With this pod's index.
+    pub fn of_pod() -> Result<Option<(Self, usize)>, Error> {
+        Ok(Self::from_env()?.zip(env::read(env::INDEX).ok()))
     }
 
     pub(crate) fn enter(&self, phase: Phase) {
@@ -82,6 +89,11 @@ impl Faults {
     #[cold]
     pub fn during(&self, server: usize, what: &'static str) {
         self.strike(server, Phase::Serving(what), self.served.lock().entry(what).or_default());
+    }
+
+    #[cold]
+    pub fn in_client(&self, client: usize, round: &'static str) {
+        self.strike(client, Phase::Following(round), self.served.lock().entry(round).or_default());
     }
 
     fn strike(&self, rank: usize, phase: Phase, calls: &mut u64) {
@@ -106,10 +118,11 @@ fn parse(text: &str) -> Option<Fault> {
         let (name, value) = setting.split_once('=')?;
         match (name.trim(), value.trim()) {
             ("during", value) => {
-                phase = Some(Phase::Serving(SERVING.into_iter().find(|it| *it == value)?))
+                let of = if text.contains("client") { Phase::Following } else { Phase::Serving };
+                phase = Some(of(SERVING.into_iter().find(|it| *it == value)?))
             }
-            ("rank" | "server", "all") => rank = Some(None),
-            ("rank" | "server", value) => rank = Some(Some(value.parse().ok()?)),
+            ("rank" | "server" | "client", "all") => rank = Some(None),
+            ("rank" | "server" | "client", value) => rank = Some(Some(value.parse().ok()?)),
             ("step", value) => phase = Some(Phase::Step(value.parse().ok()?)),
             ("epoch", value) => phase = Some(Phase::Opening(Epoch(value.parse().ok()?))),
             ("call", value) => call = value.parse().ok()?,

@@ -20,6 +20,8 @@ pub use crate::credentials::Badge;
 pub use crate::scalars::Scalars;
 
 pub const BADGE: &str = "shoal-badge";
+/// A client is never away for longer.
+pub const LONGEST_ABSENCE_SECONDS: u64 = 60;
 pub type Digest = [u8; 32];
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -95,9 +97,11 @@ pub type ByHolder = Vec<Option<Bytes>>;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Message {
-    /// With whether it has initial weights.
     Wait {
+        /// It has initial weights.
         can_seed: bool,
+        /// It has heard [`Instruction::Later`] with a reason since its last task.
+        was_put_off: bool,
     },
     /// It has no further part in the attempt that it had joined, if any.
     Leave,

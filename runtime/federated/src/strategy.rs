@@ -129,11 +129,9 @@ impl Strategy {
             for (key, values) in
                 [moments, rests].into_iter().filter(|(_, values)| !values.is_empty())
             {
-                let data = bytemuck::cast_slice(&values).to_vec().into();
-                next.extras.insert(
-                    key,
-                    Tensor { dtype: Dtype::F32, shape: vec![values.len() / len, len], data },
-                );
+                let (shape, data) =
+                    (vec![values.len() / len, len], shoal_storage::bytes_of(values));
+                next.extras.insert(key, Tensor { dtype: Dtype::F32, shape, data });
             }
         }
         next.model = Weights { tensors, buffers: state.model.buffers.clone() };

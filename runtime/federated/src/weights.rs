@@ -92,6 +92,13 @@ pub fn largest(values: &[f64]) -> f64 {
     )
 }
 
+/// Like [`largest`], for the bytes of f32 values.
+#[multiversion(targets("x86_64+avx2"))]
+pub fn largest_float(bytes: &[u8]) -> f32 {
+    let magnitudes = bytes.as_chunks().0.iter().map(|it| u32::from_le_bytes(*it) << 1);
+    f32::from_bits(magnitudes.fold(0, u32::max) >> 1)
+}
+
 pub fn count(tensor: &Tensor) -> usize {
     tensor.shape.iter().product()
 }
@@ -114,6 +121,9 @@ pub fn read<'a>(tensor: &Tensor, values: &Range<usize>, room: &'a mut [f64]) -> 
 
 /// Its [`largest`] value.
 pub fn scale(tensor: &Tensor) -> f64 {
+    if tensor.dtype == Dtype::F32 {
+        return largest_float(&tensor.data).into();
+    }
     let mut room = [0.0; CHUNK];
     largest(&Vec::from_iter(
         chunks(count(tensor)).map(|chunk| largest(read(tensor, &chunk, &mut room))),

@@ -20,7 +20,7 @@ pub use archive::{Archive, Snapshot, read_file};
 pub use bundle::{Bundle, Tensor};
 pub use bytes::Bytes;
 pub use manifest::Entry;
-pub use memory::{Pages, joined, share_one_heap};
+pub use memory::{Pages, bytes_of, joined, share_one_heap};
 pub use safetensors::Dtype;
 
 #[derive(Debug, thiserror::Error)]

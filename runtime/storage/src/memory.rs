@@ -33,6 +33,17 @@ impl Pages {
     }
 }
 
+/// The same memory, as bytes.
+pub fn bytes_of<T: bytemuck::Pod + Send>(values: Vec<T>) -> Bytes {
+    struct Owner<T>(Vec<T>);
+    impl<T: bytemuck::Pod> AsRef<[u8]> for Owner<T> {
+        fn as_ref(&self) -> &[u8] {
+            bytemuck::cast_slice(&self.0)
+        }
+    }
+    Bytes::from_owner(Owner(values))
+}
+
 /// For a server. With a heap for each thread, what one has freed is of no use to the next.
 pub fn share_one_heap() {
     // SAFETY: it takes two integers, and may be called at any time.

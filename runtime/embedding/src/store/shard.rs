@@ -200,12 +200,6 @@ impl Shard {
         as_pinned: bool,
         mut is_wanted: impl FnMut(Head) -> bool,
     ) -> Result<Parcel, Refusal> {
-        struct Owner<T>(Vec<T>);
-        impl<T: bytemuck::Pod> AsRef<[u8]> for Owner<T> {
-            fn as_ref(&self) -> &[u8] {
-                bytemuck::cast_slice(&self.0)
-            }
-        }
         let (mut heads, mut records) = (Vec::new(), Vec::new());
         self.visit(disk, as_pinned, |head, record| {
             if is_wanted(head) {
@@ -214,8 +208,8 @@ impl Shard {
             }
         })?;
         Ok(Parcel {
-            heads: Bytes::from_owner(Owner(heads)),
-            records: Bytes::from_owner(Owner(records)),
+            heads: shoal_storage::bytes_of(heads),
+            records: shoal_storage::bytes_of(records),
         })
     }
 

@@ -1,10 +1,14 @@
 //! A client's requests. Each is tried again until the servers answer, however long they are away.
 
+use std::convert::Infallible;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use hyper::body::{Frame, SizeHint};
 use parking_lot::Mutex;
-use reqwest::Method;
+use reqwest::{Body, Method};
 use shoal_storage::Bytes;
 use shoal_transport::tls;
 use shoal_transport::waiting::{self, NAP};
@@ -26,9 +30,28 @@ pub struct Link {
     http: reqwest::Client,
     url: String,
     badge: String,
-    /// The last large reply, whose memory the next one takes if nobody still reads it.
-    download: Mutex<Bytes>,
+    /// The last two large replies. The next takes the memory of one that nobody still reads.
+    downloads: Mutex<[Bytes; 2]>,
     is_inside: bool,
+}
+
+/// With its length.
+struct Upload(Box<dyn Iterator<Item = Bytes> + Send + Sync>, u64);
+
+impl hyper::body::Body for Upload {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(self.0.next().map(Frame::data).map(Ok))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.1)
+    }
 }
 
 enum Failure {
@@ -65,7 +88,7 @@ impl Link {
         let url = url.as_str().trim_end_matches('/').into();
         Ok(Self {
             runtime,
-            download: Mutex::default(),
+            downloads: Mutex::default(),
             http,
             url,
             is_inside: credentials.is_inside,
@@ -75,7 +98,7 @@ impl Link {
 
     pub fn say(&self, attempt: u64, message: &Message) -> Result<Instruction, Error> {
         let reply =
-            self.ask(Method::POST, &format!("message/{attempt}"), encode(message).into())?;
+            self.ask(Method::POST, &format!("message/{attempt}"), &|| encode(message).into())?;
         decode(&reply).ok_or(Error::Distrusted(
             "their reply makes no sense; they may be of another release".into(),
         ))
@@ -94,14 +117,25 @@ impl Link {
     }
 
     pub fn get(&self, path: &str) -> Result<Bytes, Error> {
-        self.ask(Method::GET, path, Bytes::new())
+        self.ask(Method::GET, path, &Body::default)
     }
 
     pub fn put(&self, path: &str, body: Bytes) -> Result<(), Error> {
-        self.ask(Method::PUT, path, body).map(drop)
+        self.put_pieces(path, body.len(), || [body.clone()].into_iter())
     }
 
-    fn ask(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, Error> {
+    /// `pieces` is called again for each try, and gives `len` bytes.
+    pub fn put_pieces<Pieces: Iterator<Item = Bytes> + Send + Sync + 'static>(
+        &self,
+        path: &str,
+        len: usize,
+        pieces: impl Fn() -> Pieces,
+    ) -> Result<(), Error> {
+        self.ask(Method::PUT, path, &|| Body::wrap(Upload(Box::new(pieces()), len as u64)))
+            .map(drop)
+    }
+
+    fn ask(&self, method: Method, path: &str, body: &dyn Fn() -> Body) -> Result<Bytes, Error> {
         self.runtime.block_on(async {
             let mut asking = std::pin::pin!(self.insist(method, path, body));
             loop {
@@ -114,15 +148,20 @@ impl Link {
         })
     }
 
-    async fn insist(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, Error> {
+    async fn insist(
+        &self,
+        method: Method,
+        path: &str,
+        body: &dyn Fn() -> Body,
+    ) -> Result<Bytes, Error> {
         let (mut pause, mut since, mut has_told) = (RETRY.0, None, false);
         loop {
             let attempt = async {
                 // A server that will not have this client does not read its upload, and so cannot say why.
                 if method == Method::PUT && since.is_some() {
-                    self.once(Method::GET, "hello/", Bytes::new()).await?;
+                    self.once(Method::GET, "hello/", Body::default()).await?;
                 }
-                self.once(method.clone(), path, body.clone()).await
+                self.once(method.clone(), path, body()).await
             };
             let why = match attempt.await {
                 Ok(reply) => return Ok(reply),
@@ -152,7 +191,7 @@ impl Link {
         }
     }
 
-    async fn once(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, Failure> {
+    async fn once(&self, method: Method, path: &str, body: Body) -> Result<Bytes, Failure> {
         let mut request = self
             .http
             .request(method.clone(), format!("{}/v1/{path}", self.url))
@@ -174,15 +213,21 @@ impl Link {
         if len > REPLY_BYTES {
             return Err(Failure::Refused(Refusal::Invalid(format!("their reply has {len} bytes"))));
         }
-        let mut reply =
-            std::mem::take(&mut *self.download.lock()).try_into_mut().unwrap_or_default();
+        let mut reply = {
+            let downloads = &mut *self.downloads.lock();
+            if downloads[1].is_unique() {
+                downloads.swap(0, 1);
+            }
+            std::mem::take(&mut downloads[0]).try_into_mut().unwrap_or_default()
+        };
         reply.clear();
         reply.reserve(len.min(RESERVED_BYTES) as usize);
         while let Some(chunk) = response.chunk().await.map_err(broken)? {
             reply.extend_from_slice(&chunk);
         }
-        *self.download.lock() = reply.freeze();
-        Ok(self.download.lock().clone())
+        let downloads = &mut *self.downloads.lock();
+        *downloads = [std::mem::take(&mut downloads[1]), reply.freeze()];
+        Ok(downloads[1].clone())
     }
 }
 

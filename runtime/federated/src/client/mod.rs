@@ -4,13 +4,19 @@ mod link;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use shoal_collective::Faults;
 use shoal_core::Metrics;
 use shoal_storage::Bytes;
+use shoal_transport::waiting;
 
 pub use self::link::Link;
-use crate::masking::{self, Mask, Member};
-use crate::messages::{Digest, Encoding, Instruction, Kind, Message, Refusal, Terms, encode};
+use crate::masking::{Mask, Member};
+use crate::messages::{
+    Digest, Encoding, Instruction, Kind, LONGEST_ABSENCE_SECONDS, Message, Refusal, Terms,
+};
+use crate::rounds::Round;
 use crate::update::{self, Unfit, Update};
 use crate::{Credentials, Error, Weights};
 
@@ -23,21 +29,22 @@ pub struct Task {
     pub config: BTreeMap<String, String>,
     /// Under FedMeta, a client submits its parameters' gradients in their place.
     pub wants_gradients: bool,
+    /// Whether the client goes on reading the weights' memory.
+    pub is_shared: bool,
 }
 
 pub struct Client {
     credentials: Credentials,
     link: Link,
     initial: Option<Weights>,
-    /// The last that was fetched.
-    model: Option<(Digest, Weights)>,
+    /// The last that was fetched. Without its id, it has only the values that an update needs.
+    model: Option<(Option<Digest>, Weights)>,
     part: Option<Part>,
     /// What it is to say next, if not just that it waits.
     message: Option<Message>,
     /// The badges that it has checked.
     trusted: BTreeSet<Digest>,
-    /// The last one's memory. New pages would cost as much as filling them.
-    upload: Arc<Vec<u64>>,
+    faults: Option<(Faults, usize)>,
     /// It has said that it is waiting for a place.
     was_put_off: bool,
 }
@@ -76,7 +83,7 @@ impl Client {
             message: Some(Message::Leave),
             trusted: BTreeSet::new(),
             was_put_off: false,
-            upload: Arc::default(),
+            faults: Faults::of_pod().map_err(|error| Error::Invalid(error.to_string()))?,
         })
     }
 
@@ -95,8 +102,10 @@ impl Client {
             self.message = Some(Message::Leave);
         }
         loop {
-            let message =
-                self.message.take().unwrap_or(Message::Wait { can_seed: self.initial.is_some() });
+            let message = self.message.take().unwrap_or(Message::Wait {
+                can_seed: self.initial.is_some(),
+                was_put_off: self.was_put_off,
+            });
             let attempt = self.part.as_ref().map_or(0, |part| part.terms.attempt);
             match self.link.say(attempt, &message).and_then(|instruction| self.follow(instruction))
             {
@@ -127,6 +136,9 @@ impl Client {
     }
 
     fn follow(&mut self, instruction: Instruction) -> Result<Option<Task>, Error> {
+        if let (Some((faults, index)), Some(round)) = (&self.faults, Round::of(&instruction)) {
+            faults.in_client(*index, round.name());
+        }
         let out_of_turn = || Error::Distrusted("they gave an instruction out of turn".into());
         let member =
             self.part.as_mut().and_then(|part| part.member.as_mut()).ok_or_else(out_of_turn);
@@ -135,7 +147,12 @@ impl Client {
                 if !why.is_empty() && !std::mem::replace(&mut self.was_put_off, true) {
                     eprintln!("shoal: {:.200}", why.escape_debug());
                 }
-                std::thread::sleep(std::time::Duration::from_secs(seconds.min(60)));
+                let until =
+                    Instant::now() + Duration::from_secs(seconds.min(LONGEST_ABSENCE_SECONDS));
+                while Instant::now() < until {
+                    std::thread::sleep(waiting::NAP);
+                    waiting::may_go_on().then_some(()).ok_or(Error::Cancelled)?;
+                }
                 None
             }
             Instruction::Seed => {
@@ -199,13 +216,12 @@ impl Client {
             .map(|safeguards| Member::new(&self.credentials, safeguards, &terms));
         let card = member.as_ref().map(|member| member.card.clone().into());
         self.part = Some(Part { terms, member, masks: Vec::new(), progress: Progress::Joined });
-        self.was_put_off = false;
         Ok(Message::Join(card))
     }
 
     fn start(&mut self) -> Result<Task, Error> {
         let Part { terms, member, progress, .. } = self.part.as_mut().expect("it has joined");
-        let weights = match self.model.take().filter(|(id, _)| *id == terms.model) {
+        let weights = match self.model.take().filter(|(id, _)| *id == Some(terms.model)) {
             Some((_, weights)) => weights,
             None => {
                 let file = self.link.get(&format!("model/{}", hex::encode(terms.model)))?;
@@ -225,10 +241,19 @@ impl Client {
                 Error::Invalid(format!("this client's model is not the instance's: {why}"))
             })?;
         }
-        (self.model, *progress) = (Some((terms.model, weights.clone())), Progress::Working);
+        self.was_put_off = false;
+        let mut kept = weights.clone();
+        let is_shared = !kept.tensors.values().any(|tensor| terms.takes_whole(tensor))
+            || terms.kind != Kind::Train;
+        for tensor in kept.tensors.values_mut().filter(|_| !is_shared) {
+            let is_needed = !terms.takes_whole(tensor);
+            tensor.data = if is_needed { tensor.data.to_vec().into() } else { Bytes::new() };
+        }
+        (self.model, *progress) =
+            (Some((is_shared.then_some(terms.model), kept)), Progress::Working);
         let Terms { kind, iteration, ref config, weighting, .. } = *terms;
         let wants_gradients = kind == Kind::Train && weighting.takes_gradients();
-        Ok(Task { kind, iteration, weights, config: config.clone(), wants_gradients })
+        Ok(Task { kind, iteration, weights, config: config.clone(), wants_gradients, is_shared })
     }
 
     /// Answers a task of training with the `weights` after it. False if the servers did not take them,
@@ -268,13 +293,14 @@ impl Client {
                 self.put_model(part.terms.attempt, &weights, metrics)
             }
             (Kind::Train, Some(_)) | (Kind::Evaluate, None) => {
-                let spare = Arc::try_unwrap(std::mem::take(&mut self.upload)).unwrap_or_default();
-                let members = part.member.as_ref().map_or(1, Member::cohort_size);
-                match Update::new(&part.terms, model, weights, (samples, metrics), members, spare) {
-                    Ok(update) => self.link.put(
-                        &format!("update/{}", part.terms.attempt),
-                        sealed(update, part, model, &mut self.upload),
-                    ),
+                let masking =
+                    (part.member.as_ref().map_or(1, Member::cohort_size), &part.masks[..]);
+                match Update::new(&part.terms, model, weights, (samples, metrics), masking) {
+                    Ok(update) => {
+                        let (path, update) =
+                            (format!("update/{}", part.terms.attempt), Arc::new(update));
+                        self.link.put_pieces(&path, update.len, || update.clone().pieces())
+                    }
                     Err(Unfit::Invalid(why)) => return Err(Error::Invalid(why)),
                     Err(Unfit::TooLarge(bits)) => {
                         self.message = Some(Message::TooLarge(bits));
@@ -306,8 +332,9 @@ impl Client {
     }
 
     fn put_model(&self, attempt: u64, model: &Weights, metrics: &Metrics) -> Result<(), Error> {
-        let file = model.to_parts(metrics).map_err(Error::Invalid)?.concat();
-        self.link.put(&format!("model/{attempt}"), file.into())
+        let file = model.to_parts(metrics).map_err(Error::Invalid)?;
+        let len = file.iter().map(Bytes::len).sum();
+        self.link.put_pieces(&format!("model/{attempt}"), len, || file.clone().into_iter())
     }
 }
 
@@ -315,27 +342,4 @@ impl Drop for Client {
     fn drop(&mut self) {
         self.close();
     }
-}
-
-/// The upload's bytes, under the part's masks.
-fn sealed(
-    Update { mut words, mut scalars }: Update,
-    part: &Part,
-    model: &Weights,
-    kept: &mut Arc<Vec<u64>>,
-) -> Bytes {
-    struct Owner(Arc<Vec<u64>>);
-    impl AsRef<[u8]> for Owner {
-        fn as_ref(&self) -> &[u8] {
-            bytemuck::cast_slice(&self.0)
-        }
-    }
-    masking::apply(&part.masks, &mut words, &mut scalars);
-    let (start, scalars) = (update::payload_bytes(model, &part.terms), encode(&scalars));
-    let end = start + scalars.len();
-    words.reserve_exact(end.div_ceil(8) - words.len());
-    words.resize(end.div_ceil(8), 0);
-    bytemuck::cast_slice_mut(&mut words)[start..end].copy_from_slice(&scalars);
-    *kept = Arc::new(words);
-    Bytes::from_owner(Owner(kept.clone())).slice(..end)
 }

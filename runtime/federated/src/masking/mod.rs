@@ -13,7 +13,7 @@ mod unmask;
 use serde::Serialize;
 
 pub use self::graph::Graph;
-pub use self::masks::{Mask, add, apply};
+pub use self::masks::{Mask, apply, apply_at};
 pub use self::member::Member;
 pub use self::unmask::leftover_masks;
 use crate::messages::{Digest, Terms, digest, encode};

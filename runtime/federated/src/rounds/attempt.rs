@@ -25,6 +25,17 @@ pub enum Round {
 }
 
 impl Round {
+    pub fn of(instruction: &Instruction) -> Option<Self> {
+        Some(match instruction {
+            Instruction::Invite(_) => Self::Join,
+            Instruction::Roster(..) => Self::Shares,
+            Instruction::Work(_) => Self::Update,
+            Instruction::Survivors(_) => Self::Vouch,
+            Instruction::Unmask(..) => Self::Reveal,
+            _ => return None,
+        })
+    }
+
     pub fn name(self) -> &'static str {
         ["join", "shares", "update", "vouch", "reveal"][self as usize]
     }
@@ -45,6 +56,8 @@ pub struct Attempt {
     pub round: Round,
     /// In milliseconds, as all times here. The join window opens with the first to join.
     pub deadline: Option<u64>,
+    /// When it had its cohort.
+    pub began: u64,
     not_before: u64,
     neighbours: Option<usize>,
     members: Vec<Member>,
@@ -74,6 +87,7 @@ impl Attempt {
             cohort,
             round: Round::Join,
             deadline: None,
+            began: 0,
             not_before,
             neighbours,
             members: Vec::new(),
@@ -91,6 +105,17 @@ impl Attempt {
 
     pub fn has(&self, name: &str) -> bool {
         self.numbers.contains_key(name)
+    }
+
+    /// Whether the client is surplus, late or gone.
+    pub fn goes_without(&self, name: &str) -> bool {
+        let has_part = |it: &Member| {
+            it.scalars.is_some() && !it.has_left
+                || self.is_awaited(it)
+                || self.round == Round::Shares && !it.has_left
+        };
+        self.round != Round::Join
+            && !self.numbers.get(name).is_some_and(|&number| has_part(&self.members[number]))
     }
 
     pub fn hear(&mut self, name: &str, attempt: u64, message: Message) -> Result<(), Refusal> {
@@ -248,6 +273,7 @@ impl Attempt {
                 done >= cohort.min_updates && self.deadline.is_some_and(|deadline| now >= deadline);
             if (done >= cohort.size || is_enough) && now >= self.not_before {
                 self.seal();
+                self.began = now;
                 self.open(if self.is_masked() { Round::Shares } else { Round::Update }, now);
             }
             return None;

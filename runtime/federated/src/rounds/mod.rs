@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use shoal_core::OWNER;
 
 pub use self::attempt::{Attempt, Outcome, Round};
-use crate::messages::{Instruction, Message, Refusal, Scalars, Terms};
+use crate::messages::{
+    Instruction, Kind, LONGEST_ABSENCE_SECONDS, Message, Refusal, Scalars, Terms,
+};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Event {
@@ -51,6 +53,8 @@ pub struct Rounds {
     pub now: u64,
     /// The last attempt that was summed, and whose updates, for those that missed the reply.
     counted: (u64, BTreeSet<String>),
+    /// How long the last attempts to train and to evaluate took, once they had their cohorts.
+    lengths: [u64; 2],
 }
 
 impl Rounds {
@@ -73,7 +77,7 @@ impl Rounds {
             (Stage::Seeding(turn, length), What::Said(message)) => {
                 let has_left = |name: &String| *name == client && matches!(message, Message::Leave);
                 turn.take_if(|(name, deadline)| has_left(name) || self.now >= *deadline);
-                if matches!(message, Message::Wait { can_seed: true }) {
+                if matches!(message, Message::Wait { can_seed: true, .. }) {
                     turn.get_or_insert((client, self.now + *length));
                 }
             }
@@ -123,6 +127,7 @@ impl Rounds {
         };
         if let (Stage::Attempt(attempt), Outcome::Summed) = (&self.stage, &outcome) {
             self.counted = (attempt.terms.attempt, attempt.survivors().cloned().collect());
+            self.lengths[usize::from(attempt.terms.kind == Kind::Evaluate)] = now - attempt.began;
         }
         Some((std::mem::take(&mut self.stage), outcome))
     }
@@ -140,20 +145,23 @@ impl Rounds {
         }
     }
 
-    /// For a client that has waited for long enough on one request.
-    pub fn later(&self, client: &str) -> Instruction {
-        let why = match &self.stage {
-            Stage::Attempt(it) if !it.has(client) && client != OWNER => {
-                let left = it.deadline.unwrap_or_default().saturating_sub(self.now).div_ceil(1000);
-                format!(
-                    "the cohort of iteration {} is full, and its round ends within {left} s",
-                    it.terms.iteration
-                )
-            }
-            _ => String::new(),
-        };
-        // Asking again at once costs a request that waits, and misses no cohort.
-        Instruction::Later { seconds: 0, why }
+    /// For a client that has no part in the attempt under way. It is to be away for half of what is
+    /// likely to be left, so that it is back for the next cohort.
+    pub fn later(&self, client: &str) -> Option<Instruction> {
+        let Stage::Attempt(it) = &self.stage else { return None };
+        let left = it
+            .deadline
+            .filter(|_| it.goes_without(client) && client != OWNER)?
+            .saturating_sub(self.now);
+        let usual = self.lengths[usize::from(it.terms.kind == Kind::Evaluate)];
+        let likely = (it.began + usual).saturating_sub(self.now).min(left);
+        let seconds = LONGEST_ABSENCE_SECONDS.min(likely / 2000);
+        let why = format!(
+            "iteration {} goes on without this client, and its round ends within {} s; asking again in {seconds} s",
+            it.terms.iteration,
+            left.div_ceil(1000)
+        );
+        Some(Instruction::Later { seconds, why })
     }
 
     /// Changes whenever some client that waits may have an instruction.

@@ -182,3 +182,33 @@ fn a_slow_cohort_is_awaited_and_then_goes_on_without_the_last() {
     assert!(matches!(attempt.hear("late", 7, joining), Err(Refusal::Late(_))));
     assert!(matches!(attempt.upload("0", 6, None), Err(Refusal::Late(_))));
 }
+
+#[test]
+fn a_surplus_or_late_client_is_told_to_return_well_before_the_next_cohort() {
+    let full = Table::joined(3, 3, None).attempt;
+    let cohort = Cohort { size: 2, min_updates: 1, update_window_seconds: 100, ..full.cohort };
+    let mut rounds = Rounds::default();
+    let say = |rounds: &mut Rounds, client: &str, what| {
+        rounds.apply(Event { client: client.into(), attempt: 7, what })
+    };
+    let absence = |rounds: &Rounds, client| match rounds.later(client)? {
+        Instruction::Later { seconds, .. } => Some(seconds),
+        _ => None,
+    };
+    for (began, seconds) in [(0, 0), (50_000, 20)] {
+        let terms = Terms { encoding: Encoding::Floats, ..full.terms.clone() };
+        rounds.stage = Stage::Attempt(Attempt::new(terms, cohort, None, 0).into());
+        rounds.counted = <_>::default();
+        assert_eq!(absence(&rounds, "c"), None);
+        ["a", "b"].into_iter().for_each(|it| say(&mut rounds, it, What::Said(Message::Join(None))).unwrap());
+        rounds.advance(began);
+        rounds.advance(began + 10_000);
+        say(&mut rounds, "b", What::Said(Message::Leave)).unwrap();
+        assert_eq!(
+            ["a", "b", "c"].map(|it| absence(&rounds, it)),
+            [None, Some(seconds), Some(seconds)]
+        );
+        say(&mut rounds, "a", What::Update(Some(Scalars::new()))).unwrap();
+        assert!(rounds.advance(began + 50_000).is_some());
+    }
+}

@@ -21,6 +21,7 @@ use super::requests::Caller;
 const HANDSHAKE: Duration = Duration::from_secs(30);
 /// What a connection may hold of an upload.
 const WINDOW_BYTES: usize = 256 << 10;
+const BUFFER_BYTES: usize = 32 << 10;
 const MOST_THREADS: usize = 8;
 
 /// Serves until the runtime is dropped. The servers of a local run share one port.
@@ -60,8 +61,9 @@ pub fn listen(ip: IpAddr, port: u16, key: &Key, desk: Arc<Desk>) -> io::Result<R
 
 async fn converse(socket: TcpStream, acceptor: TlsAcceptor, desk: Arc<Desk>) -> Option<()> {
     socket.set_nodelay(true).ok()?;
+    shoal_transport::tcp::unpace(&socket, socket.local_addr().ok()?);
     // rustls asks for 4 KiB at a time.
-    let socket = tokio::io::BufReader::with_capacity(32 << 10, socket);
+    let socket = tokio::io::BufReader::with_capacity(BUFFER_BYTES, socket);
     let stream = tokio::time::timeout(HANDSHAKE, acceptor.accept(socket)).await.ok()?.ok()?;
     let caller = Arc::new(Caller::new(tls::peer_key(stream.get_ref().1)?, desk));
     let service = service_fn(|request| {
@@ -69,7 +71,7 @@ async fn converse(socket: TcpStream, acceptor: TlsAcceptor, desk: Arc<Desk>) -> 
         async move { Ok::<_, Infallible>(caller.answer(request).await) }
     });
     let mut builder = Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).max_buf_size(WINDOW_BYTES / 2);
+    builder.http1().timer(TokioTimer::new()).max_buf_size(BUFFER_BYTES);
     builder.http2().max_concurrent_streams(8).initial_stream_window_size(WINDOW_BYTES as u32);
     let mut serving = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
     match tokio::time::timeout(HANDSHAKE, &mut serving).await {

@@ -4,6 +4,7 @@
 //! a server is lost, the rest go on from the last checkpoint with a new attempt, under new keys.
 
 mod desk;
+mod inspector;
 mod listener;
 mod report;
 mod requests;
@@ -18,7 +19,6 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use shoal_collective::{Error, Faults, Op, World};
-use shoal_core::env;
 use shoal_storage::Bytes;
 
 use self::desk::{Cargo, Desk, Pending};
@@ -75,7 +75,7 @@ pub fn serve() -> Result<(), Error> {
         .map_err(|error| Error::System(format!("listen on port {}: {error}", settings.port)))?;
     let mut server = Server {
         desk,
-        faults: Faults::from_env()?.zip(env::read(env::INDEX).ok()),
+        faults: Faults::of_pod()?,
         heard: String::new(),
         settings,
         state: State::default(),

@@ -14,8 +14,8 @@ use shoal_transport::PublicKey;
 use tokio::task::block_in_place;
 
 use super::desk::{Cargo, Desk, Offer};
+use super::inspector::Inspector;
 use super::staging::Staged;
-use super::sums;
 use crate::messages::{BADGE, Badge, Message, Refusal, decode, encode};
 use crate::rounds::{Event, What};
 use crate::{Weights, update};
@@ -61,6 +61,7 @@ impl Caller {
         let (path, id) = head.uri.path().rsplit_once('/').unwrap_or_default();
         let event =
             |what| Event { client: client.clone(), attempt: id.parse().unwrap_or_default(), what };
+        let _slot = (head.method == "PUT").then(|| self.desk.upload_slot(client)).transpose()?;
         match (head.method.as_str(), path) {
             ("GET", "/v1/hello") => {}
             ("GET", "/v1/model") => {
@@ -78,26 +79,32 @@ impl Caller {
                     message.ok_or(Refusal::Invalid("the message makes no sense".into()))?;
                 let patience =
                     if matches!(message, Message::Leave) { Duration::ZERO } else { LONG_POLL };
+                let knows = matches!(message, Message::Wait { was_put_off: true, .. });
                 self.desk.submit(event(What::Said(message)), Cargo::None).await?;
-                return Ok(vec![encode(&self.desk.instruction(client, patience).await).into()]);
+                return Ok(vec![
+                    encode(&self.desk.instruction(client, patience, knows).await).into(),
+                ]);
             }
             ("PUT", "/v1/update") => {
                 let body = self.knock(event(What::Update(None)), body).await?;
                 let offer = self.offer().filter(|it| id.parse() == Ok(it.terms.attempt));
                 let offer = offer.ok_or(Refusal::Late("that attempt is over".into()))?;
                 let payload = update::payload_bytes(&offer.model, &offer.terms);
-                let mut staged = stage(body, payload..payload + SCALARS_BYTES).await?;
+                let mut inspector = Inspector::new(&offer);
+                let lens = payload..payload + SCALARS_BYTES;
+                let mut staged = stage(body, lens, |bytes| inspector.see(bytes)).await?;
                 let scalars = decode(&staged.rest(payload).map_err(unavailable)?);
                 let scalars = scalars
                     .ok_or(Refusal::Invalid("the update does not have the model's shape".into()))?;
-                let weight = block_in_place(|| sums::check(&offer, &mut staged, &scalars))?;
+                let weight = inspector.weight(&scalars)?;
                 self.desk
                     .submit(event(What::Update(Some(scalars))), Cargo::Update(staged, weight))
                     .await?;
             }
             ("PUT", "/v1/model") => {
                 let body = self.knock(event(What::Model(false)), body).await?;
-                let (draft, mut staged) = (self.offer(), stage(body, 0..MODEL_BYTES).await?);
+                let (draft, mut staged) =
+                    (self.offer(), stage(body, 0..MODEL_BYTES, |_| ()).await?);
                 let file = block_in_place(|| staged.rest(0)).map_err(unavailable)?.into();
                 let check = || {
                     let (model, _) = Weights::with_metrics(&file)?;
@@ -154,7 +161,11 @@ async fn next(body: &mut Incoming) -> Result<Option<Bytes>, Refusal> {
     }
 }
 
-async fn stage(mut body: Incoming, lens: std::ops::Range<usize>) -> Result<Staged, Refusal> {
+async fn stage(
+    mut body: Incoming,
+    lens: std::ops::Range<usize>,
+    mut see: impl FnMut(&[u8]),
+) -> Result<Staged, Refusal> {
     let len = body
         .size_hint()
         .exact()
@@ -167,6 +178,7 @@ async fn stage(mut body: Incoming, lens: std::ops::Range<usize>) -> Result<Stage
     }
     let mut staged = Staged::with_room(len).map_err(unavailable)?;
     while let Some(bytes) = next(&mut body).await? {
+        see(&bytes);
         staged.write(&bytes).map_err(unavailable)?;
     }
     Ok(staged)

@@ -9,18 +9,15 @@ use shoal_collective::{Error, Group, Op};
 use shoal_core::Metrics;
 
 use super::desk::Offer;
-use super::requests::unavailable;
 use super::staging::Staged;
 use crate::masking;
-use crate::messages::{Encoding, Kind, Refusal, Scalars, Weighting};
+use crate::messages::{Encoding, Kind, Scalars};
 use crate::robust::{Distances, trimmed_means};
 use crate::rounds::Attempt;
-use crate::scalars::{
-    self, DIVISOR, FAINT, MOST_METRICS, NAME_BYTES, SAMPLES, WEIGHT, power_of_two,
-};
+use crate::scalars::{self, DIVISOR, FAINT, SAMPLES, WEIGHT, power_of_two};
 use crate::settings::{Settings, Strategy};
 use crate::update::layout;
-use crate::weights::{CHUNK, count, largest};
+use crate::weights::{CHUNK, count};
 
 #[derive(Default)]
 pub struct Sums {
@@ -37,85 +34,27 @@ pub struct Totals {
     pub metrics: Metrics,
 }
 
-/// Checks what can be seen of an upload, and returns its weight.
-pub fn check(
-    Offer { terms, model, .. }: &Offer,
-    staged: &mut Staged,
-    scalars: &Scalars,
-) -> Result<f64, Refusal> {
-    let invalid = |why: &str| Err(Refusal::Invalid(format!("the update {why}")));
-    let needed: &[_] = if terms.kind == Kind::Train { &[WEIGHT, DIVISOR] } else { &[SAMPLES] };
-    let are_names_sound =
-        scalars.len() <= MOST_METRICS + 4 && scalars.keys().all(|name| name.len() <= NAME_BYTES);
-    if !are_names_sound || !needed.iter().all(|name| scalars.contains_key(*name)) {
-        return invalid("lacks its weight, or has too many metrics");
-    }
-    if matches!(terms.encoding, Encoding::Masked(_)) {
-        return Ok(1.0);
-    }
-    let [weight, divisor, samples] =
-        [WEIGHT, DIVISOR, SAMPLES].map(|name| scalars.get(name).map_or(0.0, scalars::join));
-    let is_weight_sound = match terms.weighting {
-        _ if terms.kind != Kind::Train => true,
-        Weighting::Samples => weight == samples && divisor == samples,
-        Weighting::Fair { .. } => (0.0..=divisor).contains(&weight),
-        _ => weight == 1.0 && divisor == 1.0,
-    };
-    if !is_weight_sound || samples < 0.0 {
-        return invalid("has a weight that cannot be right");
-    }
-    let (mut reader, mut squares) =
-        (Reader::new(staged, &terms.encoding).map_err(unavailable)?, 0.0);
-    let norm =
-        if let Weighting::Clipped { norm, .. } = terms.weighting { Some(norm) } else { None };
-    for len in layout(model, terms.kind) {
-        let values = reader.values(len).map_err(unavailable)?;
-        if !largest(values).is_finite() {
-            return invalid("has a value that is not finite");
-        }
-        squares += norm.map_or(0.0, |_| values.iter().map(|it| it * it).sum::<f64>());
-    }
-    if norm.is_some_and(|norm| squares.sqrt() > norm * 1.000001) {
-        invalid("is past clipNorm")
-    } else {
-        Ok(weight)
-    }
-}
-
 struct Reader<'a> {
     source: Box<dyn BufRead + 'a>,
     encoding: &'a Encoding,
-    words: Vec<u64>,
-    values: Vec<f64>,
+    room: Vec<u8>,
 }
 
 impl<'a> Reader<'a> {
     fn new(staged: &'a mut Staged, encoding: &'a Encoding) -> io::Result<Self> {
-        Ok(Self {
-            source: staged.read_from(0)?,
-            encoding,
-            words: vec![0; CHUNK],
-            values: vec![0.0; CHUNK],
-        })
+        Ok(Self { source: staged.read_from(0)?, encoding, room: Vec::new() })
     }
 
-    fn words(&mut self, len: usize) -> io::Result<&[u64]> {
-        self.source.read_exact(
-            &mut bytemuck::cast_slice_mut(&mut self.words)[..self.encoding.bytes(len)],
-        )?;
-        Ok(&self.words)
-    }
-
-    fn values(&mut self, len: usize) -> io::Result<&[f64]> {
-        let (bytes, values) = (self.encoding.bytes(len), &mut self.values[..len]);
-        if let Some(ready) = self.source.fill_buf()?.get(..bytes) {
-            self.encoding.decode(ready, values);
+    /// Gives `take` the next chunk, which has `len` values.
+    fn chunk(&mut self, len: usize, take: impl FnOnce(&[u8])) -> Result<(), Error> {
+        let bytes = self.encoding.bytes(len);
+        if let Some(ready) = self.source.fill_buf().map_err(unreadable)?.get(..bytes) {
+            take(ready);
             self.source.consume(bytes);
-        } else {
-            let room = &mut bytemuck::cast_slice_mut(&mut self.words)[..bytes];
-            self.source.read_exact(room).map(|()| self.encoding.decode(room, values))?;
+            return Ok(());
         }
-        Ok(&self.values[..len])
+        self.room.resize(bytes, 0);
+        self.source.read_exact(&mut self.room).map(|()| take(&self.room)).map_err(unreadable)
     }
 }
 
@@ -140,16 +79,16 @@ impl Sums {
             (Reader::new(&mut staged, &terms.encoding).map_err(unreadable)?, &mut self.words[..]);
         for len in layout(model, terms.kind) {
             let sums = rest.split_off_mut(..len).expect("it was counted");
-            match terms.encoding {
-                Encoding::Masked(_) => {
-                    masking::add(sums, reader.words(len).map_err(unreadable)?, false)
+            reader.chunk(len, |bytes| match terms.encoding {
+                Encoding::Masked(_) => add_words(sums, bytes),
+                Encoding::Floats => add_floats(bytemuck::cast_slice_mut(sums), bytes, weight),
+                Encoding::Int8 => {
+                    let values = &mut [0.0; CHUNK][..len];
+                    terms.encoding.decode(bytes, values);
+                    let sums = bytemuck::cast_slice_mut::<_, f64>(sums);
+                    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * *value);
                 }
-                _ => add_weighted(
-                    bytemuck::cast_slice_mut(sums),
-                    reader.values(len).map_err(unreadable)?,
-                    weight,
-                ),
-            }
+            })?;
         }
         Ok(())
     }
@@ -205,6 +144,9 @@ impl Sums {
                 Encoding::Masked(units) => {
                     let factor = power_of_two(units[number]) / divisor;
                     sums.iter_mut().for_each(|sum| *sum = (*sum as i64 as f64 * factor).to_bits());
+                }
+                _ if offer.terms.takes_whole(tensor) => {
+                    mean_changes(bytemuck::cast_slice_mut(sums), divisor, &tensor.data)
                 }
                 _ => sums
                     .iter_mut()
@@ -263,11 +205,10 @@ impl Sums {
             let (mut readers, mut rest) =
                 (readers.collect::<io::Result<Vec<_>>>().map_err(unreadable)?, &mut *means);
             layout(&offer.model, Kind::Train).try_for_each(|len| {
-                let mut own = Vec::new();
-                readers
-                    .iter_mut()
-                    .try_for_each(|it| it.values(len).map(|values| own.extend_from_slice(values)))
-                    .map_err(unreadable)?;
+                let mut own = vec![0.0; len * readers.len()];
+                for (reader, values) in readers.iter_mut().zip(own.chunks_mut(len)) {
+                    reader.chunk(len, |bytes| offer.terms.encoding.decode(bytes, values))?;
+                }
                 each(
                     &group.allgather_uneven(&own)?.concat(),
                     rest.split_off_mut(..len).expect("it was counted"),
@@ -288,8 +229,25 @@ impl Sums {
 }
 
 #[multiversion(targets("x86_64+avx2"))]
-fn add_weighted(sums: &mut [f64], values: &[f64], weight: f64) {
-    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
+fn add_floats(sums: &mut [f64], bytes: &[u8], weight: f64) {
+    for (sum, value) in sums.iter_mut().zip(bytes.as_chunks().0) {
+        *sum += weight * f64::from(f32::from_le_bytes(*value));
+    }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn add_words(sums: &mut [u64], bytes: &[u8]) {
+    for (sum, word) in sums.iter_mut().zip(bytes.as_chunks().0) {
+        *sum = sum.wrapping_add(u64::from_le_bytes(*word));
+    }
+}
+
+/// From sums of whole f32 values to their mean change from the `old` ones.
+#[multiversion(targets("x86_64+avx2"))]
+fn mean_changes(sums: &mut [f64], divisor: f64, old: &[u8]) {
+    for (sum, old) in sums.iter_mut().zip(old.as_chunks().0) {
+        *sum = *sum / divisor - f64::from(f32::from_le_bytes(*old));
+    }
 }
 
 fn unreadable(error: io::Error) -> Error {

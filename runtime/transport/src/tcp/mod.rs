@@ -16,4 +16,5 @@ mod writer;
 pub use connect::Settings;
 pub use line::{Caller, Line, Patience, Service};
 pub use mesh::{Buffers, Exchange, Fold, Mesh};
+pub use pipe::unpace;
 pub use post::{Inbound, Label, Outbound, Post, Silence};

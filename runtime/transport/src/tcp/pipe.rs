@@ -27,10 +27,7 @@ impl Pipe {
         timeout: Duration,
     ) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        // Loopback has no congestion, so pacing, as BBR does it, only adds timers.
-        if socket.local_addr()?.ip().is_loopback() {
-            let _ = sockopt::set_tcp_congestion(&socket, "reno");
-        }
+        unpace(&socket, socket.local_addr()?);
         let probe_every = (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600));
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, probe_every)?;
@@ -165,6 +162,13 @@ impl Pipe {
         let retrying = info.tcpi_retransmits.max(info.tcpi_probes) >= 3;
         let silent = Duration::from_millis(info.tcpi_last_ack_recv.into()) > timeout;
         if retrying && silent { Err(ErrorKind::TimedOut.into()) } else { Ok(()) }
+    }
+}
+
+/// Loopback has no congestion, so pacing, as BBR does it, only adds timers.
+pub fn unpace(socket: impl std::os::fd::AsFd, own: std::net::SocketAddr) {
+    if own.ip().is_loopback() {
+        let _ = sockopt::set_tcp_congestion(socket, "reno");
     }
 }
 
