@@ -31,6 +31,7 @@ pub fn run(arguments: &Arguments, words: &[OsString], program: &Path) -> anyhow:
     if std::env::var_os(env::AGENT).is_some() {
         return bench::run(&arguments.bench).map(|()| 0);
     }
+    arguments.bench.check()?;
     let words = words.iter().map(|word| word.to_string_lossy().into_owned());
     let spec = json!({
         "workers": {"replicas": arguments.workers},

@@ -98,7 +98,7 @@ pub struct Workers {
     #[serde(default)]
     #[x_kube(validation = between(0, MAX_REPLICAS))]
     pub standbys: i32,
-    /// Copies of the program in each pod. If absent, 1.
+    /// Copies of the program in each pod. If absent, one for each GPU of the first container, or else 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = between(1, MAX_PROCESSES), validation = fixed())]
     pub processes_per_pod: Option<i32>,
@@ -160,7 +160,8 @@ impl Workers {
     }
 
     pub fn processes(&self) -> u32 {
-        self.processes_per_pod.unwrap_or(1).unsigned_abs()
+        self.processes_per_pod
+            .map_or_else(|| self.template.gpus().clamp(1, MAX_PROCESSES as u32), i32::unsigned_abs)
     }
 }
 

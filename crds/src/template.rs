@@ -22,6 +22,12 @@ impl PodTemplate {
         self.main()["image"].as_str().filter(|image| !image.is_empty())
     }
 
+    /// Kubernetes takes them only as a limit, which is a number or text.
+    pub fn gpus(&self) -> u32 {
+        let limit = &self.main()["resources"]["limits"]["nvidia.com/gpu"];
+        limit.as_str().map_or_else(|| limit.to_string(), Into::into).parse().unwrap_or(0)
+    }
+
     /// The program and its arguments.
     pub fn command(&self) -> Vec<String> {
         let words = |field: &str| -> Vec<String> {

@@ -9,10 +9,11 @@ from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
 from shoal import _native
+from shoal._objects import dumps
 
 T = TypeVar("T")
 Array = Any
-"""A contiguous NumPy, PyTorch or DLPack array in host memory."""
+"""A contiguous NumPy, PyTorch or DLPack array, in host memory or on a GPU."""
 Parts = Sequence[Array] | None
 """An array for each rank. Only the root needs them."""
 Op = Literal["sum", "mean", "product", "min", "max", "and", "or", "xor"]
@@ -125,6 +126,8 @@ class Group:
 
         if hasattr(array, "new_empty"):
             out = array.new_empty((self.size, *array.shape))
+        elif hasattr(array, "__cuda_array_interface__"):
+            raise TypeError("allgather cannot make such an array; use allgather_into")
         else:
             like = numpy.from_dlpack(array) if not hasattr(array, "__array__") else array
             out = numpy.empty((self.size, *like.shape), like.dtype)
@@ -167,7 +170,7 @@ class Group:
 
     def allgather_object(self, own: T) -> list[T]:
         """Every rank's object, by way of pickle."""
-        return [pickle.loads(data) for data in self._group.allgather_bytes(pickle.dumps(own))]
+        return [pickle.loads(data) for data in self._group.allgather_bytes(dumps(own))]
 
     def allreduce_object(self, own: T, combine: Callable[[T, T], T]) -> T:
         """Combines the ranks' objects in rank order. Every rank does the combining."""

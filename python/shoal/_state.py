@@ -138,7 +138,7 @@ class _Encoder:
         strides = (
             None if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
         )
-        return {"tensor": [name, dtype, tensor.shape, strides]}
+        return {"cuda" if tensor.is_cuda else "tensor": [name, dtype, tensor.shape, strides]}
 
     def _keep(self, name: str, dtype: str, shape: Any, data: Any) -> str:
         while name in self.arrays:
@@ -184,6 +184,10 @@ class Decoder:
         [(tag, body)] = tree.items()
         if tag == "tensor":
             return self._tensor(copy, *body)
+        if tag == "cuda":
+            from shoal.torch._device import on_own_gpu
+
+            return on_own_gpu(self._tensor(True, *body)) if copy else self._tensor(False, *body)
         if tag in ("array", "scalar"):
             name, dtype, shape = body
             array = numpy.ndarray(shape, _without_objects(dtype), self._arrays[name][2]).copy()

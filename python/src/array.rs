@@ -11,7 +11,10 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyTuple};
 use pyo3::{ffi, intern};
+use shoal_collective::cuda::Span;
 use shoal_collective::{DType, Element, Op};
+
+use crate::device::{self, Place};
 
 const STRIDED: &str =
     "the array's elements are not one after another in row order; pass a contiguous copy";
@@ -22,6 +25,8 @@ pub struct Array {
     /// A complex number counts as two of its parts.
     pub dtype: DType,
     is_complex: bool,
+    /// Nothing in host memory.
+    pub place: Option<Place>,
     /// Keeps the memory alive.
     _owner: Arc<dyn Send + Sync>,
 }
@@ -60,7 +65,7 @@ impl Array {
         } else if object.hasattr(intern!(py, "data_ptr"))? {
             Self::of_tensor(object)?
         } else if object.hasattr(intern!(py, "__dlpack__"))? {
-            Self::of_buffer(&py.import("numpy")?.call_method1("from_dlpack", (object,))?, writable)?
+            Self::of_dlpack(object, writable)?
         } else {
             let kind = object.get_type().name()?;
             return Err(PyTypeError::new_err(format!(
@@ -126,7 +131,26 @@ impl Array {
             addresses: start..start + buffer.len_bytes(),
             dtype,
             is_complex,
+            place: None,
             _owner: Arc::new(buffer),
+        })
+    }
+
+    fn of_dlpack(object: &Bound<'_, PyAny>, writable: bool) -> PyResult<Self> {
+        let Some(it) = device::unpack(object)? else {
+            return Self::of_buffer(
+                &object.py().import("numpy")?.call_method1("from_dlpack", (object,))?,
+                writable,
+            );
+        };
+        let (dtype, is_complex) = it.dtype.ok_or_else(|| unsupported(object))?;
+        let addresses = it.addresses.ok_or_else(|| PyValueError::new_err(STRIDED))?;
+        Ok(Self {
+            addresses,
+            dtype,
+            is_complex,
+            place: Some(it.place),
+            _owner: Arc::new(it.capsule),
         })
     }
 
@@ -147,9 +171,8 @@ impl Array {
         let &(_, dtype, is_complex) =
             dtypes.iter().find(|(known, ..)| own.is(known)).ok_or_else(|| unsupported(tensor))?;
         let holds = |method| tensor.call_method0(method)?.is_truthy();
-        if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-            return Err(PyValueError::new_err("the tensor is not in host memory"));
-        }
+        let is_on_host = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?;
+        let place = (!is_on_host).then(|| Place::of_tensor(tensor)).transpose()?;
         if !holds(intern!(py, "is_contiguous")).unwrap_or(false) {
             if tensor.getattr("layout")?.to_string() != "torch.strided" {
                 return Err(PyValueError::new_err("the tensor is sparse; pass a dense one"));
@@ -167,6 +190,7 @@ impl Array {
             addresses: start..end,
             dtype,
             is_complex,
+            place,
             _owner: Arc::new(tensor.clone().unbind()),
         })
     }
@@ -189,20 +213,36 @@ impl Array {
     }
 
     pub fn typed<T: Element>(self) -> Typed<T> {
-        assert_eq!(T::DTYPE, self.dtype);
+        assert!(T::DTYPE == self.dtype && self.place.is_none());
         Typed(self, PhantomData)
     }
 
-    pub fn expect<T: Element>(object: &Bound<'_, PyAny>) -> PyResult<Typed<T>> {
+    pub fn span(&self) -> Span<'_> {
+        assert!(self.place.is_some());
+        // SAFETY: the memory is a device's, and is kept alive.
+        unsafe { Span::new(self.addresses.start as u64, self.bytes()) }
+    }
+
+    /// One of `dtype`, at `place`.
+    pub fn exactly(
+        object: &Bound<'_, PyAny>,
+        dtype: DType,
+        place: Option<Place>,
+    ) -> PyResult<Self> {
         let array = Self::readable(object)?;
-        (array.dtype == T::DTYPE && !array.is_complex)
-            .then(|| array.typed())
+        device::check_together([place, array.place])?;
+        (array.dtype == dtype && !array.is_complex)
+            .then_some(array)
             .ok_or_else(|| unsupported(object))
+    }
+
+    pub fn expect<T: Element>(object: &Bound<'_, PyAny>) -> PyResult<Typed<T>> {
+        Self::exactly(object, T::DTYPE, None).map(Self::typed)
     }
 
     /// Copies this array to the byte `at` of `whole`, which may hold it there already.
     pub fn copy_into(&self, whole: &Self, at: usize) {
-        assert!(at + self.bytes() <= whole.bytes());
+        assert!(at + self.bytes() <= whole.bytes() && self.place.or(whole.place).is_none());
         let (from, to) = (self.addresses.start, whole.addresses.start + at);
         if from != to && self.bytes() > 0 {
             // SAFETY: both ranges were checked, and `copy` allows them to overlap.
@@ -223,6 +263,7 @@ impl Array {
 /// The arrays of one call, all of one type.
 pub struct Arguments {
     pub dtype: DType,
+    pub place: Option<Place>,
     pub inputs: Vec<Array>,
     pub outputs: Vec<Array>,
 }
@@ -243,7 +284,8 @@ impl Arguments {
         if written.windows(2).any(|pair| pair[0].end > pair[1].start) {
             return Err(PyValueError::new_err("two of the arrays to fill share memory"));
         }
-        Ok(Self { dtype, inputs, outputs })
+        let place = device::check_together(inputs.iter().chain(&outputs).map(|it| it.place))?;
+        Ok(Self { dtype, place, inputs, outputs })
     }
 
     /// Gives `call` the slices. An input that shares memory with an output is copied first.

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use shoal_collective::{self as rust, Error, with_dtype};
+use shoal_collective::cuda::Lane;
+use shoal_collective::{self as rust, Error, Pattern, with_dtype};
 
 use crate::array::{Arguments, Array};
 use crate::buffer::Buffer;
-use crate::exception;
 use crate::threads::{ParentOnly, blocking};
+use crate::{device, exception};
 
 type Any<'py> = Bound<'py, PyAny>;
 type Started = PyResult<Option<Pending>>;
@@ -49,20 +51,50 @@ impl Group {
     ) -> Started {
         let group = self.0.get()?;
         match start {
-            true => Ok(Some(Pending::new(group.start(call), |()| None))),
+            true => Ok(Some(Pending::new(group.start(call), |()| Ok(None)))),
             false => blocking(py, || call(group)).map(|()| None),
         }
     }
+
+    fn perform(
+        &self,
+        py: Python<'_>,
+        pattern: Pattern,
+        arguments: Arguments,
+        start: bool,
+    ) -> Started {
+        let Some(place) = arguments.place else {
+            return self.run(py, start, move |group| {
+                with_dtype!(arguments.dtype, T => arguments.apply::<T, _>(|inputs, outputs| group.perform(pattern, inputs, outputs)))
+            });
+        };
+        let ready = place.stream().mark().map_err(device::error)?;
+        self.run(py, start, move |group| {
+            let [inputs, outputs] = [&arguments.inputs, &arguments.outputs]
+                .map(|arrays| Vec::from_iter(arrays.iter().map(Array::span)));
+            group.perform_on_device(pattern, arguments.dtype, (&inputs, &outputs), &ready)
+        })
+    }
+
+    fn in_place(&self, py: Python<'_>, pattern: Pattern, array: Array, start: bool) -> Started {
+        if array.place.is_some() {
+            return self.perform(py, pattern, Arguments::new(Vec::new(), vec![array])?, start);
+        }
+        self.run(py, start, move |group| with_dtype!(array.dtype, T => group.perform(pattern, &[], &mut [&mut array.typed::<T>()])))
+    }
 }
 
-/// Runs a call that takes lists of slices.
-macro_rules! with_slices {
-    ($this:ident, $py:ident, $start:ident, $arguments:expr, |$group:ident, $inputs:ident, $outputs:ident| $call:expr) => {{
-        let arguments = $arguments;
-        $this.run($py, $start, move |$group| {
-            with_dtype!(arguments.dtype, T => arguments.apply::<T, _>(|$inputs, $outputs| $call))
-        })
-    }};
+/// Messages go by way of the host, on a lane that has waited for `ready`.
+fn with_lane<T>(
+    ready: &rust::cuda::Event,
+    work: impl FnOnce(&mut Lane) -> Result<T, rust::cuda::Error>,
+) -> Result<T, Error> {
+    static LANE: Mutex<Option<Lane>> = Mutex::new(None);
+    let mut kept = LANE.lock();
+    let lane = kept.take().filter(|lane| lane.device() == ready.device());
+    let lane = kept.insert(lane.map_or_else(|| Lane::new(ready.device()), Ok)?);
+    let result = lane.follow(ready).and_then(|()| work(lane))?;
+    lane.synchronize().map(|()| result).map_err(Into::into)
 }
 
 #[pymethods]
@@ -116,8 +148,7 @@ impl Group {
 
     fn allreduce(&self, py: Python<'_>, array: &Any<'_>, op: &str, start: bool) -> Started {
         let array = Array::writable(array)?;
-        let op = array.op(op)?;
-        self.run(py, start, move |group| with_dtype!(array.dtype, T => group.allreduce(&mut array.typed::<T>(), op)))
+        self.in_place(py, Pattern::Allreduce(array.op(op)?), array, start)
     }
 
     fn allreduce_weighted(
@@ -128,6 +159,7 @@ impl Group {
         start: bool,
     ) -> Started {
         let array = Array::writable(array)?;
+        device::check_together([None, array.place])?;
         self.run(py, start, move |group| with_dtype!(array.dtype, T => group.allreduce_weighted(&mut array.typed::<T>(), factor)))
     }
 
@@ -140,8 +172,7 @@ impl Group {
         start: bool,
     ) -> Started {
         let array = Array::writable(array)?;
-        let op = array.op(op)?;
-        self.run(py, start, move |group| with_dtype!(array.dtype, T => group.reduce(&mut array.typed::<T>(), op, root)))
+        self.in_place(py, Pattern::Reduce(array.op(op)?, root), array, start)
     }
 
     fn broadcast(&self, py: Python<'_>, array: &Any<'_>, root: usize, start: bool) -> Started {
@@ -149,18 +180,22 @@ impl Group {
             Err(_) if root == self.rank()? => Array::readable(array)?.copied(),
             array => array?,
         };
-        self.run(py, start, move |group| with_dtype!(array.dtype, T => group.broadcast(&mut array.typed::<T>(), root)))
+        self.in_place(py, Pattern::Broadcast(root), array, start)
     }
 
     fn allgather(&self, py: Python<'_>, own: Any<'_>, all: Any<'_>, start: bool) -> Started {
-        let Arguments { mut inputs, mut outputs, dtype } =
+        let Arguments { mut inputs, mut outputs, dtype, place } =
             Arguments::new(input(&own)?, output(&all)?)?;
-        let (own, all, size) = (inputs.remove(0), outputs.remove(0), self.size()?);
-        if own.bytes() * size != all.bytes() {
+        let size = self.size()?;
+        if inputs[0].bytes() * size != outputs[0].bytes() {
             return Err(PyValueError::new_err(format!(
                 "the output must be {size} times as large as the input"
             )));
         }
+        if place.is_some() {
+            return self.allgather_into(py, own, all, start);
+        }
+        let (own, all) = (inputs.remove(0), outputs.remove(0));
         self.run(py, start, move |group| {
             own.copy_into(&all, group.rank() * own.bytes());
             with_dtype!(dtype, T => group.allgather_in_place(&mut all.typed::<T>()))
@@ -168,12 +203,11 @@ impl Group {
     }
 
     fn allgather_into(&self, py: Python<'_>, own: Any<'_>, parts: Any<'_>, start: bool) -> Started {
-        with_slices!(
-            self,
+        self.perform(
             py,
-            start,
+            Pattern::Allgather,
             Arguments::new(input(&own)?, self.outputs(&parts)?)?,
-            |group, own, parts| group.allgather_into(own[0], parts)
+            start,
         )
     }
 
@@ -185,12 +219,11 @@ impl Group {
         root: usize,
         start: bool,
     ) -> Started {
-        with_slices!(
-            self,
+        self.perform(
             py,
-            start,
+            Pattern::Gather(root),
             Arguments::new(input(&own)?, self.outputs(&parts)?)?,
-            |group, own, parts| group.gather(own[0], parts, root)
+            start,
         )
     }
 
@@ -202,12 +235,11 @@ impl Group {
         root: usize,
         start: bool,
     ) -> Started {
-        with_slices!(
-            self,
+        self.perform(
             py,
-            start,
+            Pattern::Scatter(root),
             Arguments::new(self.inputs(&parts)?, output(&own)?)?,
-            |group, parts, own| group.scatter(parts, own[0], root)
+            start,
         )
     }
 
@@ -220,18 +252,15 @@ impl Group {
         start: bool,
     ) -> Started {
         let arguments = Arguments::new(self.inputs(&parts)?, output(&own)?)?;
-        let op = arguments.outputs[0].op(op)?;
-        with_slices!(self, py, start, arguments, |group, parts, own| group
-            .reduce_scatter(parts, own[0], op))
+        self.perform(py, Pattern::ReduceScatter(arguments.outputs[0].op(op)?), arguments, start)
     }
 
     fn all_to_all(&self, py: Python<'_>, send: Any<'_>, receive: Any<'_>, start: bool) -> Started {
-        with_slices!(
-            self,
+        self.perform(
             py,
-            start,
+            Pattern::AllToAll,
             Arguments::new(self.inputs(&send)?, self.outputs(&receive)?)?,
-            |group, send, receive| { group.all_to_all(send, receive) }
+            start,
         )
     }
 
@@ -249,14 +278,27 @@ impl Group {
         blocking(py, || group.allgather_uneven(bytes))
     }
 
-    fn send(&self, array: &Any<'_>, to: usize, tag: i64) -> PyResult<Pending> {
+    fn send(&self, py: Python<'_>, array: &Any<'_>, to: usize, tag: i64) -> PyResult<Pending> {
         let (group, array) = (self.0.get()?, Array::readable(array)?);
-        with_dtype!(array.dtype, T => Pending::message(group.start_send(array.typed::<T>(), to, tag as u64)))
+        with_dtype!(array.dtype, T => match array.place {
+            None => Pending::message(group.start_send(array.typed::<T>(), to, tag as u64), |_| Ok(())),
+            Some(place) => {
+                let copy = blocking(py, || with_lane(&place.stream().mark()?, |lane| lane.to_vec::<T>(array.span())))?;
+                Pending::message(group.start_send(copy, to, tag as u64), |_| Ok(()))
+            }
+        })
     }
 
     fn recv(&self, array: &Any<'_>, from: Option<usize>, tag: i64) -> PyResult<Pending> {
         let (group, array) = (self.0.get()?, Array::writable(array)?);
-        with_dtype!(array.dtype, T => Pending::message(group.start_recv(array.typed::<T>(), from, tag as u64)))
+        with_dtype!(array.dtype, T => match array.place {
+            None => Pending::message(group.start_recv(array.typed::<T>(), from, tag as u64), |_| Ok(())),
+            Some(place) => {
+                let (ready, room) = (place.stream().mark().map_err(device::error)?, bytemuck::zeroed_vec::<T>(array.bytes() / size_of::<T>()));
+                let upload = move |copy: Vec<T>| with_lane(&ready, |lane| lane.upload(&copy, array.span()));
+                Pending::message(group.start_recv(room, from, tag as u64), upload)
+            }
+        })
     }
 
     fn create_group(
@@ -293,19 +335,27 @@ type Settle = Box<dyn Fn(Option<Duration>) -> Option<Outcome> + Send + Sync>;
 pub struct Pending(ParentOnly<Settle>);
 
 impl Pending {
-    fn new<T: Send + 'static>(pending: rust::Pending<T>, peer: fn(T) -> Option<usize>) -> Self {
+    fn new<T: Send + 'static>(
+        pending: rust::Pending<T>,
+        finish: impl Fn(T) -> Outcome + Send + Sync + 'static,
+    ) -> Self {
         // Python may ask for the result any number of times.
         let outcome = std::sync::OnceLock::new();
         Self(ParentOnly::new(Box::new(move |limit| {
             (pending.is_done() || pending.settle(limit))
-                .then(|| outcome.get_or_init(|| pending.take().map(peer)).clone())
+                .then(|| outcome.get_or_init(|| pending.take().and_then(&finish)).clone())
         })))
     }
 
     fn message<B: Send + 'static>(
         started: Result<rust::Pending<(B, usize)>, Error>,
+        finish: impl Fn(B) -> Result<(), Error> + Send + Sync + 'static,
     ) -> PyResult<Self> {
-        started.map(|pending| Self::new(pending, |(_, peer)| Some(peer))).map_err(exception)
+        started
+            .map(|pending| {
+                Self::new(pending, move |(data, peer)| finish(data).map(|()| Some(peer)))
+            })
+            .map_err(exception)
     }
 }
 

@@ -4,6 +4,7 @@
 mod array;
 mod buffer;
 mod bundle;
+mod device;
 mod federated;
 mod group;
 mod heap;
@@ -61,6 +62,8 @@ mod _native {
     #[pymodule_export]
     use super::bundle::{pack, unpack};
     #[pymodule_export]
+    use super::device::own_gpu;
+    #[pymodule_export]
     use super::federated::Client;
     #[pymodule_export]
     use super::group::{Group, Pending};
@@ -80,7 +83,11 @@ mod _native {
     use super::{Error, JobFailed, MembershipChanged, Mismatch, command};
 
     #[pymodule_init]
-    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        use pyo3::prelude::*;
+        shoal_collective::cuda::look_in(
+            module.py().import("sys")?.getattr("path")?.extract().unwrap_or_default(),
+        );
         shoal_collective::cancel_when(super::threads::was_signalled);
         Ok(())
     }

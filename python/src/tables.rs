@@ -2,10 +2,12 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use shoal_embedding::{self as rust, Bags, Figure, Query};
+use shoal_collective::DType;
+use shoal_embedding::{self as rust, Bags, DeviceBags, DeviceQuery, Figure, Query};
 
 use crate::array::{Array, Typed};
 use crate::buffer::Buffer;
+use crate::device::Place;
 use crate::threads::{ParentOnly, blocking};
 
 type Any<'py> = Bound<'py, PyAny>;
@@ -39,6 +41,45 @@ impl Held {
             mean,
         });
         Query { table: &self.table, ids: bytemuck::cast_slice(&self.ids), bags }
+    }
+}
+
+/// A query on a GPU, with its rows or their gradients.
+struct OnDevice {
+    table: rust::Table,
+    place: Place,
+    values: Array,
+    ids: Array,
+    offsets: Option<Array>,
+    weights: Option<Array>,
+    mean: bool,
+}
+
+impl OnDevice {
+    fn of((table, ids, offsets, weights, mean): Form<'_>, values: &Any<'_>) -> PyResult<Self> {
+        let place = Array::readable(values)?
+            .place
+            .ok_or_else(|| PyValueError::new_err("the rows are not on a GPU"))?;
+        let array = |object: &Any<'_>, dtype| Array::exactly(object, dtype, Some(place));
+        Ok(Self {
+            table: table.get().0.get()?.clone(),
+            values: array(values, DType::F32)?,
+            ids: array(&ids, DType::I64)?,
+            offsets: offsets.map(|it| array(&it, DType::I64)).transpose()?,
+            weights: weights.map(|it| array(&it, DType::F32)).transpose()?,
+            place,
+            mean,
+        })
+    }
+
+    fn query(&self) -> DeviceQuery<'_> {
+        let (weights, mean) = (self.weights.as_ref().map(Array::span), self.mean);
+        let bags = self.offsets.as_ref().map(|offsets| DeviceBags {
+            offsets: offsets.span(),
+            weights,
+            mean,
+        });
+        DeviceQuery { table: &self.table, ids: self.ids.span(), bags }
     }
 }
 
@@ -88,6 +129,24 @@ impl Tables {
         Ok(rows.into_iter().map(Into::into).collect())
     }
 
+    /// Fills an array on a GPU for each query.
+    fn lookup_into(
+        &self,
+        py: Python<'_>,
+        queries: Vec<Form<'_>>,
+        rows: Vec<Any<'_>>,
+        insert: bool,
+    ) -> PyResult<()> {
+        let held = queries.into_iter().zip(&rows).map(|(query, rows)| OnDevice::of(query, rows));
+        let (tables, held) = (self.0.get()?, held.collect::<PyResult<Vec<_>>>()?);
+        let Some(place) = crate::device::check_together(held.iter().map(|it| Some(it.place)))?
+        else {
+            return Ok(());
+        };
+        let queries: Vec<_> = held.iter().map(|it| (it.query(), it.values.span())).collect();
+        blocking(py, || tables.lookup_on_device(&queries, insert, &place.stream()))
+    }
+
     fn prefetch(&self, py: Python<'_>, queries: Vec<Form<'_>>) -> PyResult<()> {
         self.ask(py, queries, rust::Tables::prefetch)
     }
@@ -101,11 +160,21 @@ impl Tables {
         factor: f32,
         may_overflow: bool,
     ) -> PyResult<bool> {
-        let gradients = &*Array::expect(&gradients)?;
-        self.ask(py, vec![query], |tables, queries| match may_overflow {
-            true => tables.try_push(queries[0], gradients, factor),
-            false => tables.push(queries[0], gradients, factor).map(|()| true),
-        })
+        let table = query.0.get().0.get()?.clone();
+        let is_finite = if Array::readable(&gradients)?.place.is_some() {
+            let (tables, it) = (self.0.get()?, OnDevice::of(query, &gradients)?);
+            blocking(py, || {
+                tables.try_push_on_device(&it.query(), it.values.span(), factor, &it.place.stream())
+            })?
+        } else {
+            let gradients = &*Array::expect(&gradients)?;
+            self.ask(py, vec![query], |tables, queries| {
+                tables.try_push(queries[0], gradients, factor)
+            })?
+        };
+        (is_finite || may_overflow)
+            .then_some(is_finite)
+            .ok_or_else(|| crate::exception(table.not_finite()))
     }
 
     fn step(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-SHOAL = Path(sys.executable).with_name("shoal")
+SHOAL = Path(os.getenv("SHOAL_E2E_COMMAND") or Path(sys.executable).with_name("shoal"))
 
 
 class Job:
@@ -80,3 +80,23 @@ def instance(tmp_path):
 
     yield (own := Instance(tmp_path))
     own.stop()
+
+
+@pytest.fixture(scope="session")
+def simulation(tmp_path_factory):
+    from gpus import build_simulation
+
+    return build_simulation(tmp_path_factory.mktemp("simulation"))
+
+
+@pytest.fixture
+def simulated(job, simulation):
+    """A job with one simulated GPU."""
+    job.env |= simulation
+    return job
+
+
+@pytest.fixture
+def on_gpu(job, request):
+    """A job on this machine's GPUs if SHOAL_E2E_GPU is set, and otherwise on a simulated one."""
+    return job if os.getenv("SHOAL_E2E_GPU") else request.getfixturevalue("simulated")

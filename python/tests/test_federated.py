@@ -59,7 +59,10 @@ def test_a_client_killed_in_any_round_counts_wholly_or_not_at_all(instance, tmp_
         assert ends[-1] in (0, -signal.SIGKILL)
     finals, updates = instance.finish(futures), [it["updates"] for it in instance.export()[1]]
     assert len(ends) == len(rounds) + 1 and sorted(updates) == [4] * 2 + [5] * 10
-    assert finals[0]["w"] == pytest.approx(2 * 1 + 10 * 2) and not instance.status()["failedIterations"]
+    assert (
+        finals[0]["w"] == pytest.approx(2 * 1 + 10 * 2)
+        and not instance.status()["failedIterations"]
+    )
 
 
 def test_servers_that_regroup_at_the_end_wait_only_for_clients_that_lack_the_model(instance):

@@ -1,5 +1,6 @@
 //! `cargo xtask`: building images, the test cluster, and the checks.
 
+mod bundle;
 mod checks;
 mod cluster;
 mod images;
@@ -39,6 +40,11 @@ enum Task {
     },
     /// Build the image's three programs into a folder
     Binaries { folder: PathBuf },
+    /// Build a folder whose one script runs every GPU test and benchmark
+    GpuBundle {
+        #[arg(default_value = "target/gpu-bundle")]
+        folder: PathBuf,
+    },
     /// Write the chart's CRD afresh from the Rust types
     Crds,
 }
@@ -66,6 +72,7 @@ fn main() -> anyhow::Result<()> {
             compare.env("SHOAL_BIN", shell::target().join("release")).args(arguments).run()
         }
         Task::Binaries { folder } => images::binaries(&caller.join(folder)),
+        Task::GpuBundle { folder } => bundle::build(&caller.join(folder)),
         Task::Crds => cargo("test --workspace --test crd").env("SHOAL_UPDATE", "1").run(),
     }
 }

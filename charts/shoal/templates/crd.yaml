@@ -268,7 +268,9 @@ spec:
                     - message: must be between 1 and 10000
                       rule: self >= 1 && self <= 10000
                   processesPerPod:
-                    description: Copies of the program in each pod. If absent, 1.
+                    description: >-
+                      Copies of the program in each pod. If absent, one for each GPU of the first
+                      container, or else 1.
                     format: int32
                     nullable: true
                     type: integer

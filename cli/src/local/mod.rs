@@ -4,6 +4,7 @@
 mod container;
 mod display;
 mod folder;
+mod gpus;
 mod keys;
 mod pods;
 

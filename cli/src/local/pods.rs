@@ -82,6 +82,12 @@ impl Pods {
         let mut env: HashMap<_, _> =
             settings.into_iter().map(|(name, value)| (name.into(), value)).collect();
         env.insert(env::POD_IP.into(), "127.0.0.1".into());
+        if new.seat.0 != Role::Server {
+            env.extend(
+                super::gpus::visible(new.seat.1 * job.spec.workers.processes())
+                    .map(|it| (super::gpus::VISIBLE.into(), it)),
+            );
+        }
         let program = container.expand(&mut env);
         let path = env
             .get("PATH")

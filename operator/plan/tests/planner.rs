@@ -240,6 +240,22 @@ fn rendered(job: &TrainingJob) -> Value {
 }
 
 #[test]
+fn a_pod_has_a_process_for_each_gpu_unless_it_says_otherwise() {
+    for (gpus, stated, processes) in
+        [(json!(4), None, 4), (json!("2"), None, 2), (json!(0), None, 1), (json!(4), Some(1), 1)]
+    {
+        let container =
+            json!({"command": ["a"], "resources": {"limits": {"nvidia.com/gpu": gpus}}});
+        let mut job = job_with("job", 1, json!({"containers": [container]}));
+        job.spec.workers.processes_per_pod = stated;
+        let wanted = json!({"name": "SHOAL_PROCESSES", "value": processes.to_string()});
+        assert!(
+            rendered(&job)["spec"]["containers"][0]["env"].as_array().unwrap().contains(&wanted)
+        );
+    }
+}
+
+#[test]
 fn the_agent_is_copied_into_other_images_only() {
     let spec = &rendered(&job(1))["spec"];
     assert_eq!(spec["containers"][0]["command"], json!(["/.shoal/shoal-agent", "--"]));

@@ -1,4 +1,5 @@
 import json
+import math
 import sys
 from typing import Any, NamedTuple
 
@@ -71,14 +72,13 @@ class Table:
         self._table = self._tables.open(json.dumps(settings, default=_plain), cache_rows)
 
     def lookup(self, ids: Any, insert: bool = True) -> Any:
-        """A float32 row for each id, as a tensor if `ids` is one.
+        """A float32 row for each id, as a tensor if `ids` is one, and on its device.
 
         An unseen id gets its first values, which the next step stores. Without `insert` it reads as zeros.
         """
-        [rows] = self._tables.lookup([self._query(own := as_ids(ids))], insert)
-        array = numpy.frombuffer(rows, numpy.float32).reshape(*own.shape, self.dim)  # type: ignore[call-overload]
+        [rows] = look_up([self], [self._query(as_ids(ids, gpu_of(ids)))], insert)
         torch = sys.modules.get("torch")
-        return torch.from_numpy(array) if torch and torch.is_tensor(ids) else array
+        return torch.as_tensor(rows) if torch and torch.is_tensor(ids) else rows
 
     def prefetch(self, ids: Any) -> None:
         """Has the cache fetch rows for a later lookup of the same ids. With no cache it does nothing."""
@@ -86,8 +86,9 @@ class Table:
 
     def push(self, ids: Any, gradients: Any) -> None:
         """Adds a row of `gradients` for each id to those of the next step."""
-        own = as_ids(ids)
-        self._tables.push(self._query(own), self._rows(own, gradients, "gradients"), 1.0, False)
+        own = as_ids(ids, gpu := gpu_of(gradients))
+        rows = self._rows(own, as_floats(gradients, gpu), "gradients")
+        self._tables.push(self._query(own), rows, 1.0, False)
 
     def step(self) -> None:
         """Sums all the workers' pushes, and updates each row once. Every worker calls it."""
@@ -100,7 +101,7 @@ class Table:
         starts again can make the same call.
         """
         own = as_ids(ids)
-        return self._table.load(own, self._rows(own, rows, "rows"))
+        return self._table.load(own, self._rows(own, as_floats(rows), "rows"))
 
     @property
     def steps(self) -> int:
@@ -119,14 +120,10 @@ class Table:
     def _query(self, ids: Any, offsets: Any = None, weights: Any = None, mean: bool = False) -> Any:
         return self._table, ids, offsets, weights, mean
 
-    def _rows(self, ids: Any, rows: Any, what: str) -> Any:
-        array = as_floats(rows)
-        if array.shape not in (wanted := (*ids.shape, self.dim), (ids.size, self.dim)) and (
-            ids.size or array.size
-        ):
-            raise ValueError(
-                f'table "{self.name}": the {what} have shape {array.shape}, not {wanted}'
-            )
+    def _rows(self, ids: Any, array: Any, what: str) -> Any:
+        shape, count, wanted = tuple(array.shape), math.prod(ids.shape), (*ids.shape, self.dim)
+        if shape not in (wanted, (count, self.dim)) and (count or math.prod(shape)):
+            raise ValueError(f'table "{self.name}": the {what} have shape {shape}, not {wanted}')
         return array
 
 
@@ -137,9 +134,40 @@ def step_together(tables: list[Table], factor: float) -> None:
     tables[0]._tables.step(rates, factor)
 
 
-def as_ids(ids: Any) -> Any:
-    """An id is its 64 bits, so -1 and 2**64 - 1 are the same."""
-    array = numpy.asarray(ids, order="C")
+def look_up(tables: list[Table], queries: list[Any], insert: bool) -> list[Any]:
+    """Each query's rows: NumPy arrays or, if the ids are on a GPU, tensors there."""
+    if not queries:
+        return []
+    native, shapes = tables[0]._tables, row_shapes(tables, queries)
+    if (gpu := gpu_of(queries[0][1])) is None:
+        found: list[Any] = native.lookup(queries, insert)
+        pairs = zip(found, shapes, strict=True)
+        return [numpy.frombuffer(rows, numpy.float32).reshape(shape) for rows, shape in pairs]
+    torch = sys.modules["torch"]
+    rows = [torch.empty(shape, dtype=torch.float32, device=gpu) for shape in shapes]
+    native.lookup_into(queries, rows, insert)
+    return rows
+
+
+def row_shapes(tables: list[Table], queries: list[Any]) -> list[tuple[int, ...]]:
+    return [
+        (*(ids.shape if offsets is None else [len(offsets)]), table.dim)
+        for table, (_, ids, offsets, *_) in zip(tables, queries, strict=True)
+    ]
+
+
+def gpu_of(array: Any) -> Any:
+    """The device of a tensor on a GPU, or else None."""
+    return array.device if getattr(array, "is_cuda", False) else None
+
+
+def as_ids(ids: Any, gpu: Any = None) -> Any:
+    """On the host or on `gpu`. An id is its 64 bits, so -1 and 2**64 - 1 are the same."""
+    if gpu is not None:
+        torch = sys.modules["torch"]
+        is_plain = torch.is_tensor(ids) and ids.dtype in (torch.int64, torch.int32)
+        return (ids if is_plain else torch.tensor(as_ids(ids))).to(gpu, torch.int64).contiguous()
+    array = numpy.asarray(ids.cpu() if gpu_of(ids) else ids, order="C")
     if array.dtype.kind in "fO" and not hasattr(ids, "dtype"):
         # NumPy would round a list that has both small ids and ones from 2**63.
         items = numpy.asarray(ids, object)
@@ -156,8 +184,10 @@ def as_ids(ids: Any) -> Any:
     )
 
 
-def as_floats(values: Any) -> Any:
-    array = numpy.asarray(values.detach().float() if hasattr(values, "detach") else values)
+def as_floats(values: Any, gpu: Any = None) -> Any:
+    if gpu is not None:
+        return sys.modules["torch"].as_tensor(values).detach().to(gpu).float().contiguous()
+    array = numpy.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values)
     if array.dtype.kind not in "fiu":
         raise TypeError(f"rows and gradients must be real numbers, not {array.dtype}")
     with numpy.errstate(over="ignore"):

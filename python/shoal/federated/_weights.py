@@ -20,6 +20,7 @@ class Form:
         self._is_list = isinstance(initial, list | tuple)
         named = {} if initial is None else _named(initial)
         self._torch = sys.modules["torch"] if any(map(_is_tensor, named.values())) else None
+        self._gpus = {name: it.device for name, it in named.items() if getattr(it, "is_cuda", 0)}
         self._local = {name: named[name] for name in _matching(named, local, "local")}
         self.buffers = _matching(named, buffers, "buffers")
         if self.module is not None:
@@ -43,6 +44,7 @@ class Form:
     def unpack(self, bundle: Bundle, is_shared: bool) -> Any:
         """Arrays that the program may change. A module is loaded with them."""
         named = {name: self._array(*stored, is_shared) for name, stored in bundle[1].items()}
+        named |= {name: named[name].to(gpu) for name, gpu in self._gpus.items() if name in named}
         if self.module is not None:
             self.module.load_state_dict(named, strict=False)
             own = self.module.state_dict()

@@ -1,4 +1,4 @@
-"""The `"shoal"` backend of `torch.distributed`, for tensors in host memory."""
+"""The `"shoal"` backend of `torch.distributed`."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend
 
 from shoal import _native
 from shoal.torch import _shortcut
+from shoal.torch._base import IS_OLD, Base
 from shoal.torch._trace import traced
 from shoal.torch._work import Tensors, Work
 
@@ -19,7 +19,7 @@ Call = Callable[[list[torch.Tensor], list[torch.Tensor], bool], _native.Pending 
 
 def register() -> None:
     if "SHOAL" not in dist.Backend._plugins:
-        dist.Backend.register_backend("shoal", create, extended_api=True, devices=["cpu"])
+        dist.Backend.register_backend("shoal", create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def create(options: Any, _: object) -> "ShoalBackend":
@@ -42,7 +42,8 @@ def create(options: Any, _: object) -> "ShoalBackend":
     store.set(f"card/{rank}", invitation.card().decode())
     cards = [fetch(f"card/{other}", other) for other in range(size)]
     group = invitation.accept(cards, options.timeout)
-    _shortcut.add(options.process_group, group)
+    if not IS_OLD:
+        _shortcut.add(options.process_group, group)
     return ShoalBackend(group)
 
 
@@ -70,7 +71,7 @@ def _split(tensor: torch.Tensor, sizes: Sequence[int]) -> Tensors | torch.Tensor
     return tensor.split_with_sizes(list(sizes)) if sizes else tensor
 
 
-class ShoalBackend(Backend):
+class ShoalBackend(Base):
     def __init__(self, group: _native.Group) -> None:
         super().__init__(group.rank(), group.size())
         self._group = group
@@ -246,10 +247,10 @@ class ShoalBackend(Backend):
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
 
-    def barrier(self, options: Any) -> Work:
-        if options.timeout < timedelta(0) or options.asyncOp:
-            return Work([], self._group.barrier(options.asyncOp))
-        self.monitored_barrier(options, False)
+    def barrier(self, opts: Any) -> Work:
+        if opts.timeout < timedelta(0) or opts.asyncOp:
+            return Work([], self._group.barrier(opts.asyncOp))
+        self.monitored_barrier(opts, False)
         return Work([])
 
     def monitored_barrier(self, options: Any, _: bool) -> None:

@@ -50,7 +50,8 @@ class _Copy:
 
     def __init__(self, like: list[torch.Tensor]) -> None:
         sizes = [-(-tensor.nbytes // 16) * 2 for tensor in like]
-        self.words = torch.zeros(sum(sizes), dtype=torch.int64)
+        device = next((tensor.device for tensor in like if tensor.is_cuda), None)
+        self.words = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
         self.views = [
             room.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
             for tensor, room in zip(like, self.words.split(sizes) if like else [], strict=True)

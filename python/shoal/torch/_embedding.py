@@ -11,7 +11,15 @@ from torch import nn
 
 from shoal import _native
 from shoal.embedding._settings import Optimizer
-from shoal.embedding._table import Table, as_floats, as_ids, step_together
+from shoal.embedding._table import (
+    Table,
+    as_floats,
+    as_ids,
+    gpu_of,
+    look_up,
+    row_shapes,
+    step_together,
+)
 
 MODULES: "weakref.WeakSet[Sparse]" = weakref.WeakSet()
 
@@ -28,7 +36,7 @@ class Hooks:
 
 
 class Handle(nn.Parameter):
-    """Stands for the rows in `parameters()`, so that freezing and `zero_grad()` reach them. It is empty."""
+    """Stands for the rows in `parameters()`, so that freezing, `to()` and `zero_grad()` reach them."""
 
 
 class Ask(NamedTuple):
@@ -133,7 +141,7 @@ class Sparse(nn.Module):
         gradients = [] if self._were_cleared() else self._gradients
         self._gradients, self.rows.grad = [], None
         are_finite = [
-            table._tables.push(query, as_floats(gradient), factor, may_overflow)
+            table._tables.push(query, as_floats(gradient, gpu_of(gradient)), factor, may_overflow)
             for table, query, gradient in gradients
             if factor
         ]
@@ -141,37 +149,35 @@ class Sparse(nn.Module):
 
     def _look_up(self, asks: list[Ask]) -> tuple[torch.Tensor, ...]:
         tables = [self.tables[ask.name] for ask in asks]
-        queries = []
+        queries, gpu = [], gpu_of(self.rows)
         for table, (_, ids, offsets, weights, mean) in zip(tables, asks, strict=True):
+            if gpu is None and gpu_of(ids):
+                raise ValueError(
+                    f"the ids are on {ids.device}, and {self} is on the CPU; move it there"
+                )
             if Hooks.watch is not None and table.cache_rows:
                 Hooks.watch(table, ids)
-            offsets = None if offsets is None else as_ids(offsets).copy()
-            weights = None if weights is None else as_floats(weights).copy()
-            queries.append(table._query(as_ids(ids).copy(), offsets, weights, mean))
+            offsets = None if offsets is None else _copy(as_ids(offsets, gpu))
+            weights = None if weights is None else _copy(as_floats(weights, gpu))
+            queries.append(table._query(_copy(as_ids(ids, gpu)), offsets, weights, mean))
         anchor = torch.empty(0, requires_grad=self.rows.requires_grad)
         return _Lookup.apply(anchor, self, tables, queries)  # type: ignore[no-any-return]
 
     def _read(self, tables: list[Table], queries: list[Any]) -> list[torch.Tensor]:
-        shapes = [
-            (*(ids.shape if offsets is None else [len(offsets)]), table.dim)
-            for table, (_, ids, offsets, *_) in zip(tables, queries, strict=True)
-        ]
         try:
             if not Hooks.will_redo():
                 self._load()
-            found = (
-                tables[0]._tables.lookup(queries, self.training and self.rows.requires_grad)
-                if tables
-                else []
-            )
+            found = look_up(tables, queries, self.training and self.rows.requires_grad)
         except _native.MembershipChanged:
             if not Hooks.will_redo():
                 raise
-            return [torch.zeros(shape) for shape in shapes]
-        return [
-            torch.from_numpy(numpy.frombuffer(rows, numpy.float32).reshape(shape))  # type: ignore[call-overload]
-            for rows, shape in zip(found, shapes, strict=True)
-        ]
+            return [torch.zeros(it, device=self.rows.device) for it in row_shapes(tables, queries)]
+        return [torch.as_tensor(rows) for rows in found]
+
+
+def _copy(array: Any) -> Any:
+    """The program may change its own before the backward pass."""
+    return array.clone() if torch.is_tensor(array) else array.copy()
 
 
 class _Lookup(torch.autograd.Function):
@@ -221,7 +227,7 @@ class Embedding(Sparse):
         [rows] = self._look_up([Ask(self.name, ids)])
         if self.padding_idx is None:
             return rows
-        return rows.masked_fill((ids == self.padding_idx).unsqueeze(-1), 0)
+        return rows.masked_fill((ids == self.padding_idx).unsqueeze(-1).to(rows.device), 0)
 
 
 class EmbeddingBags(Sparse):
@@ -281,15 +287,15 @@ class EmbeddingBags(Sparse):
 
 
 def _pooled(rows: torch.Tensor, ask: Ask) -> torch.Tensor:
-    offsets, count = torch.as_tensor(ask.offsets).long(), ask.ids.numel()
+    offsets, count = torch.as_tensor(ask.offsets).to(rows.device).long(), ask.ids.numel()
     sums = nn.functional.embedding_bag(
-        torch.arange(count),
+        torch.arange(count, device=rows.device),
         rows.flatten(0, -2),
         offsets,
         mode="sum",
-        per_sample_weights=ask.weights.flatten().float(),
+        per_sample_weights=ask.weights.flatten().to(rows),
     )
-    sizes = offsets.diff(append=torch.tensor([count])).clamp(min=1)
+    sizes = offsets.diff(append=offsets.new_tensor([count])).clamp(min=1)
     return sums / sizes[:, None] if ask.mean else sums
 
 
@@ -316,6 +322,7 @@ class Hosted(Sparse):
         }
         super().__init__(settings, rows, freeze=False)
         self.module = module
+        self.to(next((it.device for it in moved), None))
         self._places = [
             (owner, attribute, moved[it], it.shape, it.dtype)
             for owner in module.modules()

@@ -1,12 +1,14 @@
 """Summing gradients over a step's pieces and over the workers.
 
-Small gradients are scaled into buckets that a pod's ranks share. A large one is a bucket by itself,
+Small gradients are scaled into buckets, which in host memory a pod's ranks share.
+A large one is a bucket by itself,
 and is summed where it lies. Once a program has shown that it leaves its gradients alone after one
 backward pass, each bucket sets off as soon as that pass has filled it, unless that would only take
 a core from the pass. The buckets and their order are the same either way, and
 so are the bits.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -17,6 +19,7 @@ from shoal import _native
 from shoal._group import Group
 
 BUCKET_BYTES = 4 << 20
+GPU_BUCKET_BYTES = 24 << 20
 _ALIGNMENT = 16
 
 
@@ -43,8 +46,10 @@ class _Slot:
 
     def room(self) -> torch.Tensor:
         if self.view is None:
-            shape, dtype = self.parameter.shape, _sum_type(self.parameter)
-            return self.adopt(torch.empty_strided(shape, self.strides, dtype=dtype), 1.0)
+            own = self.parameter
+            return self.adopt(
+                own.new_empty_strided(own.shape, self.strides, dtype=_sum_type(own)), 1.0
+            )
         return self.view
 
     def adopt(self, gradient: torch.Tensor, factor: float) -> torch.Tensor:
@@ -74,6 +79,8 @@ class _Slot:
 class Gradients:
     def __init__(self, world: Group, parameters: list[torch.Tensor]) -> None:
         self.parameters = parameters
+        self._layout = _layout(parameters)
+        self._is_on_gpu = any(it.is_cuda for it in parameters)
         self.is_spoiled = False
         """Buckets set off that turned out to be wrong, so the step must be done again."""
         self._group = world._group
@@ -84,22 +91,27 @@ class Gradients:
         self._pending: list[_native.Pending | None] = []
         self._early_factor: float | None = None
         self._is_regular, self._was_ever_spoiled = False, False
-        _native.keep_freed_memory(4 * sum(parameter.nbytes for parameter in parameters))
+        _native.keep_freed_memory(4 * sum(it.nbytes for it in parameters if it.is_cpu))
         self._hooks = [
             slot.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, slot))
             for slot in self._slots
         ]
 
     def _add_bucket(self, world: Group, members: list[torch.Tensor]) -> None:
-        is_large = members[0].nbytes >= BUCKET_BYTES
+        first = members[0]
+        is_large = first.nbytes >= _bucket_bytes(first)
         sizes = [-(-member.numel() // _ALIGNMENT) * _ALIGNMENT for member in members]
-        bucket = _Bucket(None if is_large else world.empty(sum(sizes), _sum_type(members[0])))
+        make: Callable[..., torch.Tensor] = world.empty if first.is_cpu else first.new_zeros
+        bucket = _Bucket(None if is_large else make(sum(sizes), dtype=_sum_type(first)))
         for member, offset in zip(members, accumulate(sizes, initial=0), strict=False):
             slot = _Slot(member, bucket, is_large, torch.empty_like(member, device="meta").stride())
             if bucket.data is not None:
                 slot.view = bucket.data.as_strided(member.shape, slot.strides, offset)
             self._slots.append(slot)
         self._buckets.append(bucket)
+
+    def are_for(self, parameters: list[torch.Tensor]) -> bool:
+        return self._layout == _layout(parameters)
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -108,7 +120,7 @@ class Gradients:
     def begin_piece(self, factor: float, is_last: bool) -> None:
         """`factor` is the piece's part in the step, unless the program then gives a weight."""
         is_safe = is_last and self._is_regular and not self._was_ever_spoiled
-        if is_safe and self._group.can_overlap(torch.get_num_threads()):
+        if is_safe and (self._is_on_gpu or self._group.can_overlap(torch.get_num_threads())):
             self._early_factor = factor
             for slot in self._slots:
                 slot.bucket.awaited += 1
@@ -125,9 +137,17 @@ class Gradients:
         while len(self._pending) < len(self._buckets):
             if (bucket := self._buckets[len(self._pending)]).awaited:
                 break
-            self._pending.append(self._group.allreduce_weighted(bucket.data, bucket.factor, True))
+            self._pending.append(self._sum(bucket, True))
             # The program must not find a gradient half summed when backward() returns.
             torch.autograd.Variable._execution_engine.queue_callback(self._settle)
+
+    def _sum(self, bucket: _Bucket, start: bool) -> _native.Pending | None:
+        if (data := bucket.data) is None or data.is_cpu:
+            return self._group.allreduce_weighted(data, bucket.factor, start)
+        # Through `.data`, since a new version would look like the program's change to a gradient.
+        return self._group.allreduce(
+            data if bucket.factor == 1 else data.data.mul_(bucket.factor), "sum", start
+        )
 
     def _settle(self) -> None:
         if self._pending and (last := self._pending[-1]) is not None:
@@ -153,7 +173,7 @@ class Gradients:
             if pending is not None:
                 pending.wait()
         for bucket in self._buckets[len(self._pending) :]:
-            self._group.allreduce_weighted(bucket.data, bucket.factor, False)
+            self._sum(bucket, False)
         return [slot.is_filled for slot in self._slots] + [slot.is_sparse for slot in self._slots]
 
     def are_finite(self) -> bool:
@@ -184,6 +204,14 @@ class Gradients:
                 slot.view = slot.bucket.data = None
 
 
+def _layout(parameters: list[torch.Tensor]) -> list[tuple[int, bool]]:
+    return [(id(it), it.is_cpu) for it in parameters]
+
+
+def _bucket_bytes(parameter: torch.Tensor) -> int:
+    return BUCKET_BYTES if parameter.is_cpu else GPU_BUCKET_BYTES
+
+
 def _stamp(parameter: torch.Tensor) -> tuple[int, int] | None:
     gradient = parameter.grad
     return None if gradient is None else (gradient._cdata, gradient._version)
@@ -197,15 +225,15 @@ def _sum_type(parameter: torch.Tensor) -> torch.dtype:
 def _grouped(parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     """In the order in which a backward pass most likely fills them."""
     groups: list[list[torch.Tensor]] = []
-    filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
+    filling: dict[tuple[torch.dtype, bool], tuple[list[torch.Tensor], int]] = {}
     for parameter in reversed(parameters):
-        if parameter.nbytes >= BUCKET_BYTES:
+        if parameter.nbytes >= (most := _bucket_bytes(parameter)):
             groups.append([parameter])
             continue
-        members, size = filling.pop(dtype := _sum_type(parameter), ([], 0))
+        members, size = filling.pop(kind := (_sum_type(parameter), parameter.is_cpu), ([], 0))
         members.append(parameter)
-        if size + parameter.nbytes < BUCKET_BYTES:
-            filling[dtype] = members, size + parameter.nbytes
+        if size + parameter.nbytes < most:
+            filling[kind] = members, size + parameter.nbytes
         else:
             groups.append(members)
     return groups + [members for members, _ in filling.values()]

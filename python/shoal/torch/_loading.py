@@ -36,6 +36,8 @@ def count_rows(data: Any) -> int | None:
 def seed_generators(*key: int) -> None:
     seed = hash(key) % 2**63
     torch.default_generator.manual_seed(seed % 2**32)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
 
@@ -48,7 +50,7 @@ class Source(Dataset[Any]):
         data, rows = self._data, piece.rows
         if type(data) is TensorDataset and self._collate is None:
             index = torch.from_numpy(numpy.array(rows))
-            return [tensor.index_select(0, index) for tensor in data.tensors]
+            return [tensor.index_select(0, index.to(tensor.device)) for tensor in data.tensors]
         seed_generators(self._seed, piece.step, piece.start, 1)
         if not rows:
             return data(piece.step, piece.start, piece.stop)

@@ -98,7 +98,7 @@ class Step:
         )
         if scaler is not None:
             # It starts on first use, and this rank may have had no samples.
-            scaler.scale(torch.ones(()))
+            scaler.scale(torch.ones((), device=scaler._device if self._is_scaled else None))
         if self._overflows:
             scaler.update(scaler.get_scale() * scaler.get_backoff_factor())
         elif optimizer is not None and self._weight > 0 and any(self._flags):

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shoal import _native, _state
+from shoal._objects import dumps
 from shoal._world import World, init
 from shoal.torch._batches import Batches, Tally
 from shoal.torch._buffers import Buffers
@@ -230,7 +231,7 @@ class Trainer:
             try:
                 if turn[1] == world.size:
                     Tables().load()
-                share = pickle.dumps(work(*turn))
+                share = dumps(work(*turn))
             finally:
                 self._is_sharing = False
             shares = session.end_call(share)
@@ -295,7 +296,7 @@ class Trainer:
     def _begin_step(self, buffers: Buffers, batch: int) -> Step:
         wanted = _trainable(self._parts)
         old, world = self._gradients, self._join()[0]
-        if old is None or list(map(id, old.parameters)) != list(map(id, wanted)):
+        if old is None or not old.are_for(wanted):
             if old is not None:
                 old.close()
             self._gradients = old = Gradients(world, wanted)
@@ -366,8 +367,11 @@ def _check(parts: Parts, clip_norm: float | None) -> None:
         raise ValueError(
             "the model has lazy modules; run one forward pass before making the Trainer"
         )
-    if any(not parameter.is_cpu for parameter in parts.parameters()):
-        raise ValueError("Trainer takes only models in host memory")
+    devices = sorted({str(it.device) for it in parts.parameters() if not it.is_cpu})
+    if len(devices) > 1 or any(not it.startswith("cuda") for it in devices):
+        raise ValueError(
+            f"Trainer takes a model in host memory and on one GPU, not on {' and '.join(devices)}"
+        )
     if parts.optimizer is None and _trainable(parts):
         raise ValueError("the model has parameters to train, so the Trainer needs an optimizer")
     if isinstance(parts.optimizer, torch.optim.LBFGS):

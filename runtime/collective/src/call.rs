@@ -25,9 +25,10 @@ pub(crate) enum Kind {
     CreateGroup,
     RollCall,
     AllreduceWeighted,
+    OpenDevice,
 }
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 16] = [
     "allreduce",
     "broadcast",
     "allgather",
@@ -43,10 +44,11 @@ const NAMES: [&str; 15] = [
     "create_group",
     "the trainer",
     "allreduce_weighted",
+    "a collective",
 ];
 
-/// The first word holds the kind, type and operation, a byte each, and the root in its upper half.
-/// The second holds the element count. All but the kind are stored plus one, and 0 means none.
+/// The first word holds the kind, type, operation and whether it is on a GPU, a byte each, and the root
+/// in its upper half. The second holds the element count. All but the kind are stored plus one, and 0 means none.
 #[derive(Clone, Copy)]
 pub(crate) struct Call(pub Signature);
 
@@ -58,7 +60,16 @@ impl Call {
 
     #[inline]
     pub fn on<T: Element>(kind: Kind) -> Self {
-        Self::bare(kind).with(8, T::DTYPE as usize)
+        Self::of(kind, T::DTYPE)
+    }
+
+    #[inline]
+    pub fn of(kind: Kind, dtype: DType) -> Self {
+        Self::bare(kind).with(8, dtype as usize)
+    }
+
+    pub fn on_device(self) -> Self {
+        self.with(24, 0)
     }
 
     #[inline]
@@ -85,7 +96,7 @@ impl Call {
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self([word, count]) = *self;
-        let [kind, dtype, op, ..] = word.to_le_bytes().map(usize::from);
+        let [kind, dtype, op, device, ..] = word.to_le_bytes().map(usize::from);
         let elements =
             DType::ALL.get(dtype.wrapping_sub(1)).map(|dtype| match count.checked_sub(1) {
                 Some(count) => format!("{count} × {dtype}"),
@@ -93,7 +104,10 @@ impl fmt::Display for Call {
             });
         let op = Op::ALL.get(op.wrapping_sub(1)).map(Op::to_string);
         let root = (word >> 32).checked_sub(1).map(|root| format!("root {root}"));
-        let arguments: Vec<_> = [elements, op, root].into_iter().flatten().collect();
+        let arguments: Vec<_> = [elements, op, root, (device > 0).then(|| "on a GPU".into())]
+            .into_iter()
+            .flatten()
+            .collect();
         write!(f, "{}({})", NAMES.get(kind).unwrap_or(&"something unknown"), arguments.join(", "))
     }
 }

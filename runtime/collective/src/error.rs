@@ -33,6 +33,12 @@ impl Error {
     }
 }
 
+impl From<shoal_cuda::Error> for Error {
+    fn from(error: shoal_cuda::Error) -> Self {
+        Self::System(error.to_string())
+    }
+}
+
 impl From<shoal_storage::Error> for Error {
     fn from(error: shoal_storage::Error) -> Self {
         Self::during("use the checkpoint")(error)

@@ -35,7 +35,8 @@ mod world;
 
 pub use error::Error;
 pub use faults::Faults;
-pub use group::{Group, Invitation, Pending};
+pub use group::{Group, Invitation, Pattern, Pending};
+pub use shoal_cuda as cuda;
 pub use shoal_storage::export::ALIASES;
 pub use shoal_storage::{Bundle, Bytes, Dtype as StoredType, Tensor};
 pub use shoal_tensor::{Bool, DType, Element, Op, bf16, f16, with_dtype};

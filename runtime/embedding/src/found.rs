@@ -39,6 +39,15 @@ impl Found {
         self.heads().iter().copied().zip(self.records.floats().chunks(self.words))
     }
 
+    /// A copy, with the start of each record.
+    pub fn first_words(&self, words: usize) -> Self {
+        let mut copy = Self::with_room(self.heads().len(), words);
+        copy.heads.view_mut().copy_from_slice(self.heads());
+        let pairs = copy.records.view_mut().chunks_mut(words).zip(self.rows());
+        pairs.for_each(|(into, (_, record))| copy_start(into, record));
+        copy
+    }
+
     /// Runs of heads and their records, each with the number of its first.
     pub fn chunks(&mut self) -> impl Iterator<Item = (usize, (&mut [Head], &mut [f32]))> {
         let records = self.records.view_mut().chunks_mut(CHUNK.saturating_mul(self.words));

@@ -21,6 +21,7 @@
 //!
 //! ```text
 //! Table ─▶ tables ─▶ cache ─▶ remote ─ wire ─▶ server ─▶ store ─▶ disk
+//!             ├─▶ device, a tier on the GPU before either
 //!             └─────── with no servers, in every worker ──▶ store
 //! ```
 
@@ -29,6 +30,7 @@ mod buffer;
 mod cache;
 mod catalog;
 mod change;
+mod device;
 mod export;
 mod found;
 mod ledger;
@@ -45,6 +47,7 @@ mod wire;
 
 pub use batch::Bags;
 pub use buffer::Buffer;
+pub use device::{DeviceBags, DeviceQuery};
 pub use export::export;
 pub use server::serve;
 pub use settings::{Init, Settings};

@@ -61,13 +61,18 @@ pub struct Rules<'a> {
 }
 
 impl Order {
+    /// The least stamp of a row that is live when it comes.
+    pub fn oldest(&self) -> u32 {
+        self.settings.oldest(self.clock.saturating_sub(self.step.is_some().into()))
+    }
+
     pub fn rules(&self) -> Rules<'_> {
         let Self { settings, clock, step } = self;
         Rules {
             settings,
             key: settings.key(),
             stamp: *clock,
-            oldest: settings.oldest(clock.saturating_sub(step.is_some().into())),
+            oldest: self.oldest(),
             update: step.map(|(step, rate)| settings.optimizer.at(step, rate)),
         }
     }

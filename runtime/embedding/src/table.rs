@@ -28,14 +28,7 @@ pub struct Query<'a> {
 impl Query<'_> {
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { table, ids, bags } = *self;
-        if ids
-            .len()
-            .max(self.rows())
-            .saturating_mul(4 * table.settings.width().max(table.settings.dim).max(4))
-            > BLOB_BYTES
-        {
-            return Err(table.invalid("one call's rows may come to 16 GiB"));
-        }
+        table.check_size(ids.len().max(self.rows()))?;
         bags.map_or(Ok(()), |bags| bags.check(ids.len())).map_err(|rule| table.invalid(rule))?;
         let Some(vocabulary) = table.settings.vocabulary else { return Ok(()) };
         match ids.iter().max().filter(|&&id| id >= vocabulary) {
@@ -108,7 +101,26 @@ impl Table {
 
     /// Forgets what has been pushed since the last step.
     pub fn discard(&self) {
-        self.tables.state().open(self).pushes.clear();
+        self.tables.state().open(self).discard();
+    }
+
+    /// What a push gives for a gradient that is not.
+    pub fn not_finite(&self) -> Error {
+        self.invalid("a gradient is not finite")
+    }
+
+    pub(crate) fn check_size(&self, rows: usize) -> Result<(), Error> {
+        let bytes = rows.saturating_mul(4 * self.settings.width().max(self.settings.dim).max(4));
+        (bytes <= BLOB_BYTES)
+            .then_some(())
+            .ok_or_else(|| self.invalid("one call's rows may come to 16 GiB"))
+    }
+
+    pub(crate) fn check_len(&self, rows: usize, len: usize, what: &str) -> Result<(), Error> {
+        let dim = self.settings.dim;
+        (len == rows * dim).then_some(()).ok_or_else(|| {
+            self.invalid(format_args!("the {what} have {len} numbers, not {rows} rows of {dim}"))
+        })
     }
 
     pub(crate) fn invalid(&self, why: impl std::fmt::Display) -> Error {

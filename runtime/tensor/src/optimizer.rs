@@ -245,6 +245,23 @@ impl Update {
         Self { rule, rate: rate as f32, decay: 0.0 }
     }
 
+    /// For a GPU's kernel: the rule's number, then the rate, the decay and the rule's own in their order.
+    pub fn flat(&self) -> (u32, [f32; 9]) {
+        let (number, own) = match self.rule {
+            Rule::Plain => (0, vec![]),
+            Rule::Momentum { momentum, ahead, direct } => (1, vec![momentum, ahead, direct]),
+            Rule::Adagrad { eps } => (2, vec![eps]),
+            Rule::RowWise { eps } => (3, vec![eps]),
+            Rule::Adam { betas, rests, correction, eps, shrink } => {
+                (4, vec![betas[0], betas[1], rests[0], rests[1], correction, eps, shrink])
+            }
+            Rule::Ftrl { l1, l2 } => (5, vec![l1, l2]),
+            Rule::Yogi { .. } => unreachable!("no `Optimizer` gives it"),
+        };
+        let mut numbers = [self.rate, self.decay].into_iter().chain(own);
+        (number, std::array::from_fn(|_| numbers.next().unwrap_or(0.0)))
+    }
+
     /// `state` has [`Optimizer::state_len`] numbers, and `gradient` as many as `weights`.
     #[inline]
     pub fn apply(&self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {

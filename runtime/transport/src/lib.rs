@@ -32,6 +32,9 @@ pub enum Error {
     Mismatch { peer: usize, theirs: Signature },
     #[error("peer {peer} has {sent} elements where {expected} are expected")]
     Lengths { peer: usize, sent: usize, expected: usize },
+    /// A transfer between GPUs failed.
+    #[error("{0}")]
+    Device(String),
 }
 
 impl Error {

@@ -6,7 +6,8 @@
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use shoal_collective::{Error, Op, World};
+use shoal_collective::cuda::{Device, Lane, Memory};
+use shoal_collective::{DType, Error, Op, Pattern, World};
 
 const WARM_UPS: usize = 2;
 const SAMPLES: std::ops::RangeInclusive<usize> = 7..=2000;
@@ -22,6 +23,9 @@ pub struct Arguments {
     /// Use buffers that Shoal allocates, which the ranks of a pod reduce without copying
     #[arg(long)]
     shared: bool,
+    /// Where the buffers are. Each rank takes the GPU of its local rank
+    #[arg(long, value_enum, default_value_t = Place::Cpu)]
+    device: Place,
     /// Time to spend on each size
     #[arg(long, default_value_t = 150, value_name = "MS")]
     sample_ms: u64,
@@ -46,6 +50,26 @@ enum Collective {
     Send,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Place {
+    Cpu,
+    Cuda,
+}
+
+impl Arguments {
+    /// Whether this machine can do as they ask.
+    pub fn check(&self) -> anyhow::Result<()> {
+        if self.device == Place::Cuda {
+            Device::count().map_err(Error::from)?;
+            anyhow::ensure!(
+                self.collective.pattern().is_some() && !self.shared,
+                "barrier, send and --shared work on the host only"
+            );
+        }
+        Ok(())
+    }
+}
+
 #[derive(Serialize)]
 struct Row {
     op: Collective,
@@ -58,6 +82,7 @@ struct Row {
 
 /// Runs as one worker of a job. Rank 0 prints.
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    arguments.check()?;
     shoal_collective::run(|world| {
         if world.rank() == 0 && !arguments.json {
             println!(
@@ -92,6 +117,39 @@ impl Collective {
             Self::AllToAll => (ranks, ranks),
             Self::Send => (1, 1),
         }
+    }
+
+    fn pattern(self) -> Option<Pattern> {
+        Some(match self {
+            Self::Allreduce => Pattern::Allreduce(Op::Sum),
+            Self::Broadcast => Pattern::Broadcast(0),
+            Self::Allgather => Pattern::Allgather,
+            Self::Reduce => Pattern::Reduce(Op::Sum, 0),
+            Self::Gather => Pattern::Gather(0),
+            Self::Scatter => Pattern::Scatter(0),
+            Self::ReduceScatter => Pattern::ReduceScatter(Op::Sum),
+            Self::AllToAll => Pattern::AllToAll,
+            Self::Barrier | Self::Send => return None,
+        })
+    }
+
+    /// `memory` has `len` values of the buffer, and then the input.
+    fn call_on_device(
+        self,
+        world: &World,
+        (lane, memory): &(Lane, Memory),
+        len: usize,
+        count: usize,
+    ) -> Result<(), Error> {
+        let blocks: Vec<_> = memory.span().chunks(4 * count).collect();
+        let (outputs, inputs) = blocks.split_at(len / count);
+        let inputs = if self == Self::Allgather { &outputs[world.rank()..][..1] } else { inputs };
+        world.perform_on_device(
+            self.pattern().expect("it was checked"),
+            DType::F32,
+            (inputs, outputs),
+            &lane.mark()?,
+        )
     }
 
     #[inline]
@@ -159,6 +217,11 @@ fn measure(world: &World, arguments: &Arguments, bytes: usize) -> Result<Row, Er
         let start = private.as_ptr().align_offset(PAGE);
         &mut private[start..][..all]
     };
+    let device =
+        (arguments.device == Place::Cuda).then(|| Device::own_ordinal().and_then(Device::get));
+    let mut device = device
+        .map(|it| it.and_then(|it| Ok((Lane::new(it)?, Memory::new(it, 4 * all)?))))
+        .transpose()?;
     // Sums grow by a factor of `ranks` with each call, and must stay within float32.
     let calls = if bytes <= 4096 { 16.min(90 / ranks.ilog2().max(1)) } else { 1 };
     let (start, mut times, mut more) = (Instant::now(), Vec::new(), [1u8]);
@@ -169,12 +232,19 @@ fn measure(world: &World, arguments: &Arguments, bytes: usize) -> Result<Row, Er
                 .zip(0u32..)
                 .for_each(|(value, at)| *value = (at % 256 + rank as u32 + 1) as i32 as f32);
         }
+        if let Some((lane, memory)) = &mut device {
+            lane.upload(both, memory.span()).and_then(|()| lane.synchronize())?;
+        }
         let (data, input) = both.split_at_mut(len);
         world.barrier()?;
         let began = Instant::now();
-        (0..calls).try_for_each(|_| op.call(world, data, input, count))?;
+        (0..calls).try_for_each(|_| match &device {
+            Some(device) => op.call_on_device(world, device, len, count),
+            None => op.call(world, data, input, count),
+        })?;
         times.push(began.elapsed().as_secs_f64() * 1e6 / f64::from(calls));
         world.barrier()?;
+        device.as_mut().map(|(lane, memory)| lane.download(memory.span(), data)).transpose()?;
         for (index, block) in data.chunks(count).enumerate() {
             let expected: [f32; 256] =
                 std::array::from_fn(|at| op.expected(world, index, at, calls));

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use shoal_core::digest;
-use shoal_tensor::{Element, Op, Reducer};
+use shoal_tensor::{DType, Element, Op, Reducer};
 use shoal_transport::Error as Fault;
 
 use super::Group;
@@ -248,7 +248,7 @@ impl Group {
 
     /// Does `work` if each rank sends each other what that one expects. One sum checks all the pairs:
     /// a sender adds a pair's hash, and its receiver takes it away.
-    fn after_agreeing(
+    pub(super) fn after_agreeing(
         &self,
         call: Call,
         sent: &[usize],
@@ -310,8 +310,13 @@ fn allreduce<T: Element>(engine: &mut Engine, data: &mut [T], op: Op) -> Result<
 
 #[inline]
 fn reduction<T: Element>(kind: Kind, op: Op) -> Result<Call, Error> {
-    let supported = T::DTYPE.supports(op).then(|| Call::on::<T>(kind).op(op));
-    supported.ok_or_else(|| Error::Invalid(format!("{} cannot be reduced with {op}", T::DTYPE)))
+    reduction_of(kind, T::DTYPE, op)
+}
+
+#[inline]
+pub(super) fn reduction_of(kind: Kind, dtype: DType, op: Op) -> Result<Call, Error> {
+    let supported = dtype.supports(op).then(|| Call::of(kind, dtype).op(op));
+    supported.ok_or_else(|| Error::Invalid(format!("{dtype} cannot be reduced with {op}")))
 }
 
 fn lengths<T>(parts: &[impl AsRef<[T]>]) -> Vec<usize> {

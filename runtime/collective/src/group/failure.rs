@@ -93,6 +93,7 @@ fn word(fault: &Fault, rank: usize, call: &dyn Display, post: &Post) -> Notice {
         Fault::Lengths { peer, sent, expected } => format!(
             "in {call}, rank {peer} has {sent} elements for rank {rank}, which expects {expected}"
         ),
+        Fault::Device(why) => format!("rank {rank} failed in {call}: {why}"),
         Fault::TimedOut(limit) => {
             let absent = post.absent().into_iter();
             let absent: String =

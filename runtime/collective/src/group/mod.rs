@@ -1,10 +1,12 @@
 //! A group of ranks, and the order of its calls.
 
 mod collectives;
+mod device;
 mod failure;
 mod forming;
 mod messages;
 mod named;
+mod pattern;
 mod pending;
 
 use std::collections::BTreeMap;
@@ -23,6 +25,7 @@ use shoal_transport::{Alarm, Error as Fault, waiting};
 
 pub(crate) use self::collectives::zeroed;
 pub use self::forming::Invitation;
+pub use self::pattern::Pattern;
 pub use self::pending::Pending;
 use crate::Error;
 use crate::call::Call;
@@ -54,6 +57,7 @@ struct Shared {
     faults: OnceLock<Faults>,
     background: Mutex<Option<mpsc::Sender<pending::Job>>>,
     queued: AtomicUsize,
+    device: Mutex<device::Side>,
 }
 
 struct Layout {
@@ -98,6 +102,7 @@ impl Group {
             faults: OnceLock::new(),
             background: Mutex::default(),
             queued: AtomicUsize::new(0),
+            device: Mutex::default(),
             settings,
             contact,
             memory,
@@ -135,6 +140,7 @@ impl Group {
         })?;
         self.close(Error::MembershipChanged("a new epoch has begun".into()));
         self.drain()?;
+        shared.device.lock().hang_up();
         let mut engine = shared.engine.lock();
         *shared.failure.lock() = None;
         shared.has_failed.store(false, Ordering::Release);

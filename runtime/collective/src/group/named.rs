@@ -74,6 +74,7 @@ impl Group {
     pub fn destroy(&self) {
         let _ = self.drain();
         self.abort();
+        self.shared.device.lock().hang_up();
         self.shared.engine.lock().hang_up();
     }
 

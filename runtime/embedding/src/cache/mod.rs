@@ -58,6 +58,10 @@ impl Cache {
         upcoming
     }
 
+    pub fn is_fetching(&self, ids: &[u64]) -> bool {
+        self.upcoming.iter().any(|it| it.filled.get().is_none() && view::<u64>(&it.ids) == ids)
+    }
+
     /// It is the turn of `ids`. Returns the ticket, and the batch if it was announced.
     pub fn begin(&mut self, ids: &[u64]) -> (Option<u64>, Option<Arc<Upcoming>>) {
         match self.upcoming.iter().position(|upcoming| view::<u64>(&upcoming.ids) == ids) {

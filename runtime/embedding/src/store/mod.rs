@@ -24,6 +24,7 @@ pub use self::shard::Parcel;
 use self::shard::{Keeping, Shard};
 pub use self::shelves::{Shelves, Usage};
 use crate::change::Change;
+use crate::found::Found;
 use crate::ledger::{Mark, Position};
 use crate::rules::Order;
 use crate::shards::Shards;
@@ -208,6 +209,13 @@ impl Store {
         self.shelves.check_room(
             staged.changes.values().flat_map(|changes| staged.share.orders.iter().zip(changes)),
         )
+    }
+
+    /// Takes rows that a GPU has updated, as of the last tick.
+    pub fn write_back(&mut self, key: u64, rows: &Found) -> Result<(), Refusal> {
+        let undo =
+            Position { base: self.base, mark: self.mark, ..Position::default() }.needs_undo();
+        self.shelves.write_back(key, rows, Keeping { undo, pinned: self.pin.is_some() })
     }
 
     pub fn forget(&mut self, shards: Shards) -> Result<(), Refusal> {

@@ -135,13 +135,7 @@ impl Shard {
         for at in 0..ids.len() {
             let old = scout.next(&self.rows);
             let Some((head, is_new)) = rules.judge(old, values.is_some()) else { continue };
-            for (past, is_kept) in
-                [(&mut self.undo, keeping.undo), (&mut self.pinned, keeping.pinned)]
-            {
-                if is_kept && past.get(old.id).is_none() {
-                    past.put(old, self.rows.record(old));
-                }
-            }
+            self.remember(old, keeping);
             let record = self.rows.set(head);
             if head.is_row() {
                 let pushed = values.map(|values| &values[at * dim..][..dim]);
@@ -149,6 +143,39 @@ impl Shard {
             }
         }
         Ok(())
+    }
+
+    /// A row that has expired on a GPU may have been made anew here since, and is then passed over.
+    pub fn write_back(
+        &mut self,
+        disk: &Disk,
+        keeping: Keeping,
+        rows: &[(Head, &[f32])],
+    ) -> Result<(), Refusal> {
+        let ids = Vec::from_iter(rows.iter().map(|(head, _)| head.id));
+        self.fetch(disk, ids.iter().copied())?;
+        let mut scout = Scout::start(&self.rows, &ids, self.width);
+        for &(head, record) in rows {
+            // One id may come twice, so what the scout saw may be out of date.
+            let id = scout.next(&self.rows).id;
+            let old = self.rows.get(id).unwrap_or(Head::absent(id));
+            if old.stamp < head.stamp {
+                self.remember(old, keeping);
+                self.rows.put(head, record);
+            }
+        }
+        Ok(())
+    }
+
+    /// Comes before a change to the id of `old`.
+    #[inline(always)]
+    fn remember(&mut self, old: Head, keeping: Keeping) {
+        for (past, is_kept) in [(&mut self.undo, keeping.undo), (&mut self.pinned, keeping.pinned)]
+        {
+            if is_kept && past.get(old.id).is_none() {
+                past.put(old, self.rows.record(old));
+            }
+        }
     }
 
     pub fn commit(&mut self) {

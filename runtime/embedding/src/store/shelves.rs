@@ -13,7 +13,7 @@ use super::shard::{Keeping, Parcel, Shard};
 use crate::change::Change;
 use crate::found::Found;
 use crate::rules::{Head, Order};
-use crate::shards::{SHARDS, Shards, Slice, runs, span};
+use crate::shards::{SHARDS, Shards, Slice, runs, shard_of, span};
 use crate::{Settings, threads};
 
 /// Shards that one thread takes at a time.
@@ -144,6 +144,24 @@ impl Shelves {
             }
         }
         Ok(())
+    }
+
+    /// Takes those of `found` whose heads are rows', in any order.
+    pub fn write_back(&mut self, key: u64, found: &Found, keeping: Keeping) -> Result<(), Refusal> {
+        let (shelf, disk) = (self.tables.get_mut(&key).ok_or(Refusal::Lacking)?, &self.disk);
+        let mut rows = vec![Vec::new(); SHARDS];
+        found
+            .rows()
+            .filter(|(head, _)| head.is_row())
+            .for_each(|row| rows[shard_of(row.0.id)].push(row));
+        let groups = shelf.shards.chunks_mut(GROUP).zip(rows.chunks(GROUP));
+        let outcomes = threads::map(found.records.floats().len(), groups, |(shards, rows)| {
+            shards
+                .iter_mut()
+                .zip(rows)
+                .try_for_each(|(shard, rows)| shard.write_back(disk, keeping, rows))
+        });
+        outcomes.into_iter().collect::<Result<(), _>>().and_then(|()| self.tidy())
     }
 
     /// Refuses changes that would not fit, and names the table that asks for the most.

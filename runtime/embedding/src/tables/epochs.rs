@@ -48,6 +48,8 @@ pub(super) struct Saving {
 impl Companion for Shared {
     fn join(&self, group: &Group, reporter: Reporter) {
         let _ = self.state.set(Mutex::new(State {
+            gpu: None,
+            written_back: Mark::ORIGIN,
             ledger: Ledger::default(),
             open: HashMap::new(),
             applied: Ledger::default(),
@@ -78,6 +80,7 @@ impl Companion for Shared {
 
     fn prepare_from_donor(&self, donor: usize) -> Result<bool, Error> {
         self.with(|state| {
+            state.write_back_all()?;
             let own = (state.applied.clone(), state.links.placement.clone());
             let (ledger, placement): (Ledger, _) = state.hear_from(donor, own)?;
             let rows = match state.has_servers() {
@@ -121,9 +124,11 @@ impl Companion for Shared {
         (state.at, state.attempts) = (Position { epoch, opening: mark, base: mark, mark }, 0);
         (state.applied, state.ledger) = (ledger.clone(), ledger);
         for open in state.open.values_mut() {
-            (open.pushes, open.unborn) = Default::default();
-            open.empty_cache();
+            open.discard();
+            open.unborn = Default::default();
+            open.empty_cache(state.gpu.as_ref());
         }
+        state.written_back = Mark::ORIGIN;
         state.mover.forget();
         state.links.reporter.tables(|report| *report = TableReport::default());
         if state.group.rank() > 0 || matches!(rows, Rows::ToRestore(_)) {
@@ -156,12 +161,16 @@ impl Companion for Shared {
 
     fn check(&self) -> Result<(), Error> {
         let state = self.state();
-        state.open.values().find(|open| !open.pushes.is_empty()).map_or(Ok(()), |open| {
-            let table = &open.settings;
-            Err(Error::Invalid(format!(
-                "{table} has pushes that no step has taken; call its step before checkpoint"
-            )))
-        })
+        state
+            .open
+            .values()
+            .find(|open| !(open.pushes.is_empty() && open.device.pushes.is_empty()))
+            .map_or(Ok(()), |open| {
+                let table = &open.settings;
+                Err(Error::Invalid(format!(
+                    "{table} has pushes that no step has taken; call its step before checkpoint"
+                )))
+            })
     }
 
     fn apply(&self) {
@@ -332,6 +341,7 @@ impl State {
         if self.ledger.mark == Mark::ORIGIN {
             return Ok(None);
         }
+        self.write_back_all()?;
         let at = self.at;
         let save: Save = match &self.keeper {
             Some(keeper) => {

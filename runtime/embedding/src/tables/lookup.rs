@@ -14,11 +14,14 @@ use crate::found::{Found, copy_start};
 use crate::remote::{Manner, Want};
 use crate::shards::Shards;
 use crate::wire::{Answer, Task};
-use crate::{Buffer, Query, Table};
+use crate::{Buffer, Query, Settings, Table};
 
 const RECENT: usize = 4;
 /// Pushes that may wait to be summed.
 const PUSHES: usize = 8;
+
+/// For each query, its ids and what was read of the distinct ones.
+type Finds = Vec<(Arc<Batch>, Found)>;
 
 /// One table's part in a lookup.
 struct Plan {
@@ -44,19 +47,6 @@ impl Open {
         self.recent.push_back(batch.clone());
         batch
     }
-
-    fn finish(
-        &mut self,
-        query: &Query<'_>,
-        batch: &Batch,
-        found: Found,
-        clock: u32,
-        insert: bool,
-    ) -> Buffer {
-        let (values, births) = found.into_values(&self.settings, clock, insert, &self.unborn);
-        self.unborn.extend(births);
-        batch.spread(values.floats(), self.settings.dim, query.bags)
-    }
 }
 
 impl State {
@@ -68,35 +58,61 @@ impl State {
         let started = Instant::now();
         self.check(queries.iter().map(|query| query.table))?;
         queries.iter().try_for_each(Query::check)?;
-        let rows = match self.keeper.is_some() {
-            true => queries.iter().map(|query| self.look_here(query, insert)).collect(),
-            false => self.look_on_servers(queries, insert),
-        };
-        if let Some(first) = queries.first() {
-            self.open(first.table).figures[Figure::Lookups] += 1;
-            self.open(first.table).add_time(Figure::LookupMicros, started);
+        queries.iter().try_for_each(|query| self.write_back(query.table.key))?;
+        let found = self.find(queries, Settings::value_words)?;
+        let finish =
+            |(query, (batch, found)): (_, (Arc<_>, _))| self.finish(query, &batch, found, insert);
+        let rows = queries.iter().zip(found).map(finish).collect();
+        queries.first().inspect(|first| self.open(first.table).count_lookup(started));
+        Ok(rows)
+    }
+
+    /// From the distinct ids' records, as far as their values go, to the query's rows.
+    pub(super) fn finish(
+        &mut self,
+        query: &Query<'_>,
+        batch: &Batch,
+        found: Found,
+        insert: bool,
+    ) -> Buffer {
+        let (clock, open) = (self.ledger.clock(query.table.key), self.open(query.table));
+        let (values, births) = found.into_values(&open.settings, clock, insert, &open.unborn);
+        open.unborn.extend(births);
+        batch.spread(values.floats(), open.settings.dim, query.bags)
+    }
+
+    /// For the GPU: whole records, of those of the `queries` that have ids.
+    pub(super) fn find_whole(&mut self, queries: &[Query<'_>]) -> Result<Finds, Error> {
+        let queries = Vec::from_iter(queries.iter().copied().filter(|query| !query.ids.is_empty()));
+        for query in queries.iter().filter(|_| self.keeper.is_some()).collect::<Vec<_>>() {
+            self.open(query.table).figures[Figure::HostHits] += query.ids.len() as u64;
         }
-        rows
+        if queries.is_empty() { Ok(Vec::new()) } else { self.find(&queries, Settings::width) }
     }
 
-    fn look_here(&mut self, query: &Query<'_>, insert: bool) -> Result<Buffer, Error> {
-        let (keeper, key) = (self.keeper.clone().expect("there are no servers"), query.table.key);
-        let (batch, clock) = (self.open(query.table).batch(query.ids), self.ledger.clock(key));
-        let store = keeper
-            .read_at(&self.at, Shards::ALL, true)
-            .map_err(|refusal| self.own_refusal(refusal))?;
-        let found = store
-            .shelves
-            .find(key, batch.distinct(), query.table.settings.value_words())
-            .map_err(|refusal| self.own_refusal(refusal))?;
-        Ok(self.open(query.table).finish(query, &batch, found, clock, insert))
-    }
-
-    fn look_on_servers(
+    /// Reads so many `words` of each record.
+    fn find(
         &mut self,
         queries: &[Query<'_>],
-        insert: bool,
-    ) -> Result<Vec<Buffer>, Error> {
+        words: fn(&Settings) -> usize,
+    ) -> Result<Finds, Error> {
+        let Some(keeper) = self.keeper.clone() else { return self.find_on_servers(queries, words) };
+        let find = |Query { table, ids, .. }: &Query<'_>| {
+            let (batch, store) =
+                (self.open(table).batch(ids), keeper.read_at(&self.at, Shards::ALL, true));
+            let found = store.and_then(|it| {
+                it.shelves.find(table.key, batch.distinct(), words(&table.settings))
+            });
+            found.map(|found| (batch, found)).map_err(|refusal| self.own_refusal(refusal))
+        };
+        queries.iter().map(find).collect()
+    }
+
+    fn find_on_servers(
+        &mut self,
+        queries: &[Query<'_>],
+        words: fn(&Settings) -> usize,
+    ) -> Result<Finds, Error> {
         let mut plans =
             queries.iter().map(|query| self.plan(query)).collect::<Result<Vec<_>, _>>()?;
         // The prefetcher must not move rows between finding them and reading them.
@@ -107,7 +123,7 @@ impl State {
         let mut caches: Vec<_> =
             caches.iter().map(|tiers| tiers.as_ref().map(|tiers| tiers.lock())).collect();
         for ((Plan { batch, cached }, tiers), query) in plans.iter_mut().zip(&caches).zip(queries) {
-            let figures = &mut self.open(query.table).figures;
+            let Open { figures, device, .. } = self.open(query.table);
             let Some((cached, tiers)) = cached.as_mut().zip(tiers.as_ref()) else {
                 figures[Figure::Misses] += batch.distinct().len() as u64;
                 continue;
@@ -120,7 +136,8 @@ impl State {
                 let place = tiers.find(id, cached.places[at]);
                 cached.missing.extend(place.is_none().then_some(id));
                 figures[place.map_or(Figure::Misses, |it| {
-                    [Figure::DeviceHits, Figure::HostHits][usize::from(it.is_on_host())]
+                    [Figure::DeviceHits, Figure::HostHits]
+                        [usize::from(it.is_on_host() || device.is_in_use())]
                 })] += 1;
                 cached.places[at] = place.unwrap_or(Place::NOWHERE);
             }
@@ -132,7 +149,7 @@ impl State {
                 }
                 None => Want {
                     key: table.key,
-                    words: table.settings.value_words(),
+                    words: words(&table.settings),
                     ids: plan.batch.distinct(),
                 },
             });
@@ -148,16 +165,20 @@ impl State {
         {
             let found = match plan.cached.as_ref().zip(tiers.as_mut()) {
                 Some((cached, tiers)) => {
-                    let found = cached.found(tiers, &fetched, query.table.settings.value_words());
+                    let found = cached.found(tiers, &fetched, words(&query.table.settings));
                     cached.keep(tiers, plan.batch.distinct(), &fetched);
                     found
                 }
                 None => fetched,
             };
-            let clock = self.ledger.clock(query.table.key);
-            rows.push(self.open(query.table).finish(query, &plan.batch, found, clock, insert));
+            rows.push((plan.batch.clone(), found));
         }
         Ok(rows)
+    }
+
+    /// Waits for prefetched ids, and lets go of those that were prefetched before them.
+    pub(super) fn await_turn(&mut self, query: &Query<'_>) -> Result<(), Error> {
+        self.plan(query).map(drop)
     }
 
     fn plan(&mut self, query: &Query<'_>) -> Result<Plan, Error> {
@@ -217,12 +238,13 @@ impl State {
         let mut batches = Vec::new();
         for query in queries {
             query.check()?;
-            if let Some(cache) = self.cache(query.table)? {
-                batches.push((
-                    cache.settings.clone(),
-                    cache.tiers.clone(),
-                    cache.announce(query.ids),
-                ));
+            let is_on_device = self.open(query.table).device.is_in_use();
+            let missing = is_on_device.then(|| self.prefetch_to_device(query)).transpose()?;
+            let ids = missing.as_deref().unwrap_or(query.ids);
+            if let Some(cache) =
+                self.cache(query.table)?.filter(|_| !(is_on_device && ids.is_empty()))
+            {
+                batches.push((cache.settings.clone(), cache.tiers.clone(), cache.announce(ids)));
             }
         }
         if batches.is_empty() { Ok(()) } else { self.in_background(Job::Fill(batches)) }
@@ -237,7 +259,7 @@ impl State {
     ) -> Result<bool, Error> {
         query.check()?;
         let (dim, open) = (query.table.settings.dim, self.open(query.table));
-        check_len(&query, gradients, "gradients")?;
+        query.table.check_len(query.rows(), gradients.len(), "gradients")?;
         let batch = open.batch(query.ids);
         let Some(values) = batch.sum(gradients, dim, query.bags, factor) else { return Ok(false) };
         if open.pushes.len() >= PUSHES {
@@ -251,6 +273,7 @@ impl State {
     }
 
     pub fn count(&mut self, table: &Table) -> Result<u64, Error> {
+        self.write_back(table.key)?;
         let (key, oldest) = (table.key, table.settings.oldest(self.ledger.clock(table.key)));
         let stored = match &self.keeper {
             Some(keeper) => {
@@ -273,13 +296,6 @@ impl State {
         };
         Ok(stored + self.open(table).unborn.len() as u64)
     }
-}
-
-pub(super) fn check_len(query: &Query<'_>, values: &[f32], what: &str) -> Result<(), Error> {
-    let (rows, dim, len) = (query.rows(), query.table.settings.dim, values.len());
-    (len == rows * dim).then_some(()).ok_or_else(|| {
-        query.table.invalid(format_args!("the {what} have {len} numbers, not {rows} rows of {dim}"))
-    })
 }
 
 impl Cached {

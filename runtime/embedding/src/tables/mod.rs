@@ -1,5 +1,6 @@
 //! All of one worker's tables.
 
+mod device;
 mod epochs;
 mod exchange;
 mod lookup;
@@ -14,13 +15,16 @@ use parking_lot::{Mutex, MutexGuard};
 use shoal_collective::{Companion, Error, Group};
 use shoal_core::env::{Budget, StorageSettings};
 use shoal_core::{Figure, Figures};
+use shoal_cuda::{Span, Stream};
 use shoal_storage::Archive;
 
+use self::device::OnDevice;
 use self::epochs::{Prepared, Saving, Source};
 use crate::batch::Batch;
 use crate::cache::{Cache, Prefetcher};
 use crate::change::Change;
-use crate::ledger::{Ledger, Position};
+use crate::device::{DeviceQuery, Gpu};
+use crate::ledger::{Ledger, Mark, Position};
 use crate::remote::{Links, Mover};
 use crate::store::Keeper;
 use crate::{Buffer, Query, Settings, Table};
@@ -38,6 +42,10 @@ struct Shared {
 }
 
 pub(crate) struct State {
+    /// It is dropped first, and waits for its work on the memory of the tables.
+    gpu: Option<Gpu>,
+    /// The last final tick before which the GPU wrote its rows back.
+    written_back: Mark,
     pub ledger: Ledger,
     pub open: HashMap<u64, Open>,
     /// The ledger at the last step of the world's that this rank applied.
@@ -63,7 +71,8 @@ pub(crate) struct State {
 
 /// What a worker has of a table between ticks.
 pub(crate) struct Open {
-    pub pushes: Vec<Change>,
+    pushes: Vec<Change>,
+    device: OnDevice,
     settings: Arc<Settings>,
     /// Ids that lookups have given first values for.
     unborn: HashSet<u64>,
@@ -82,12 +91,25 @@ impl Open {
         figures
     }
 
+    pub fn discard(&mut self) {
+        self.pushes.clear();
+        self.device.pushes.clear();
+    }
+
+    fn count_lookup(&mut self, started: Instant) {
+        self.figures[Figure::Lookups] += 1;
+        self.add_time(Figure::LookupMicros, started);
+    }
+
     fn add_time(&mut self, figure: Figure, since: Instant) {
         self.figures[figure] += since.elapsed().as_micros() as u64;
     }
 
-    fn empty_cache(&mut self) {
+    /// Whatever updates only the GPU has are lost.
+    fn empty_cache(&mut self, gpu: Option<&Gpu>) {
         (self.figures, self.cache) = (self.figures(), None);
+        let _ = gpu.map(|gpu| gpu.lane.synchronize());
+        self.device.forget_rows();
     }
 }
 
@@ -120,6 +142,7 @@ impl Tables {
         }
         let open = state.open.entry(key).or_insert_with(|| Open {
             pushes: Vec::new(),
+            device: OnDevice::default(),
             settings: settings.clone(),
             unborn: HashSet::new(),
             recent: VecDeque::new(),
@@ -127,8 +150,11 @@ impl Tables {
             cache: None,
             figures: Figures::default(),
         });
-        if std::mem::replace(&mut open.cache_rows, cache_rows) != cache_rows {
-            open.empty_cache();
+        if open.cache_rows != cache_rows {
+            state.settle().and_then(|()| state.write_back(key))?;
+            let open = state.open.get_mut(&key).expect("a table stays open");
+            open.cache_rows = cache_rows;
+            open.empty_cache(state.gpu.as_ref());
         }
         Ok(Table { rate: 0.01, key, settings, tables: self.clone() })
     }
@@ -136,6 +162,28 @@ impl Tables {
     /// Like [`Table::lookup`], in one round trip. A query with bags gets a row for each bag.
     pub fn lookup(&self, queries: &[Query<'_>], insert: bool) -> Result<Vec<Buffer>, Error> {
         self.with(|state| state.lookup(queries, insert))
+    }
+
+    /// Like [`Self::lookup`] on a GPU, whose memory then has the table's device tier. Each query comes
+    /// with room for its rows. The work takes its place in `stream`.
+    pub fn lookup_on_device(
+        &self,
+        queries: &[(DeviceQuery<'_>, Span<'_>)],
+        insert: bool,
+        stream: &Stream,
+    ) -> Result<(), Error> {
+        self.with(|state| state.lookup_on_device(queries, insert, stream))
+    }
+
+    /// Like [`Self::try_push`] on a GPU.
+    pub fn try_push_on_device(
+        &self,
+        query: &DeviceQuery<'_>,
+        gradients: Span<'_>,
+        factor: f32,
+        stream: &Stream,
+    ) -> Result<bool, Error> {
+        self.with(|state| state.push_on_device(query, gradients, factor, stream))
     }
 
     pub fn prefetch(&self, queries: &[Query<'_>]) -> Result<(), Error> {
@@ -154,7 +202,7 @@ impl Tables {
 
     pub fn push(&self, query: Query<'_>, gradients: &[f32], factor: f32) -> Result<(), Error> {
         let is_pushed = self.try_push(query, gradients, factor)?;
-        is_pushed.then_some(()).ok_or_else(|| query.table.invalid("a gradient is not finite"))
+        is_pushed.then_some(()).ok_or_else(|| query.table.not_finite())
     }
 
     /// Like [`Table::step`] for all of `tables` at once, with the pushes multiplied by `factor`.
@@ -183,7 +231,7 @@ impl Shared {
     fn with<T>(&self, work: impl FnOnce(&mut State) -> Result<T, Error>) -> Result<T, Error> {
         shoal_collective::note_activity();
         let state = &mut *self.state();
-        work(state).map_err(|error| match error {
+        state.settle().and_then(|()| work(state)).map_err(|error| match error {
             Error::MembershipChanged(text) => state.group.abort_epoch(text),
             error => error,
         })
@@ -210,6 +258,10 @@ impl State {
     }
 
     fn own_refusal(&self, refusal: crate::store::Refusal) -> Error {
-        crate::remote::refused(&self.group.host(self.group.rank()).unwrap_or_default(), refusal)
+        own_refusal(&self.group, refusal)
     }
+}
+
+fn own_refusal(group: &Group, refusal: crate::store::Refusal) -> Error {
+    crate::remote::refused(&group.host(group.rank()).unwrap_or_default(), refusal)
 }

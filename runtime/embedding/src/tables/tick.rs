@@ -15,8 +15,8 @@ use shoal_core::{Figure, Figures, WorkerId, digest};
 use shoal_storage::Bytes;
 
 use super::State;
+use super::device::Taken;
 use super::exchange::exchange;
-use super::lookup::check_len;
 use crate::batch::Batch;
 use crate::buffer::Buffer;
 use crate::change::Change;
@@ -37,6 +37,8 @@ struct Offer<'a> {
     /// Nothing if a sum is not finite.
     change: Option<Change>,
     has_pushed: bool,
+    /// The GPU has the rest of it.
+    is_split: bool,
 }
 
 /// What the ranks tell each other first.
@@ -75,10 +77,20 @@ impl State {
         {
             return Err(table.invalid(format_args!("the learning rate is {}", table.rate)));
         }
-        let offers = tables.iter().map(|&table| {
+        let taken = tables.iter().map(|table| self.take_from_device(table, factor));
+        let taken = taken.collect::<Result<Vec<_>, _>>()?;
+        let offers = tables.iter().zip(taken).map(|(&table, taken)| {
             let (settings, open) = (&table.settings, self.open(table));
             let mut parts = std::mem::take(&mut open.pushes);
-            let has_pushed = !parts.is_empty();
+            let has_pushed = !parts.is_empty() || taken.is_some();
+            let Taken { change, is_scaled, is_split } = taken.unwrap_or(Taken {
+                change: Some(Change::default()),
+                is_scaled: false,
+                is_split: false,
+            });
+            let (is_finite, factor) = (change.is_some(), if is_scaled { 1.0 } else { factor });
+            parts.extend(change);
+            open.discard();
             if let Some(rows) = settings.vocabulary.filter(|_| settings.dense && has_pushed) {
                 let mut zeros = Buffer::of::<f32>(rows as usize * settings.dim);
                 zeros.view_mut().fill(0f32);
@@ -92,7 +104,8 @@ impl State {
                 let unborn = Vec::from_iter(std::mem::take(&mut open.unborn));
                 parts.push(Change { births: Batch::new(&unborn).distinct, ..Change::default() });
             }
-            Offer { table, change: Change::merge(&parts, settings.dim, false, factor), has_pushed }
+            let change = Change::merge(&parts, settings.dim, false, factor).filter(|_| is_finite);
+            Offer { table, change, has_pushed, is_split }
         });
         let offers = offers.collect();
         self.tick(offers, true)
@@ -101,13 +114,14 @@ impl State {
     pub fn load(&mut self, query: Query<'_>, rows: &[f32]) -> Result<bool, Error> {
         let Query { table, ids, .. } = query;
         self.check([table].into_iter())?;
-        query.check().and_then(|()| check_len(&query, rows, "rows to load"))?;
+        query.check().and_then(|()| table.check_len(ids.len(), rows.len(), "rows to load"))?;
         if !rows.iter().fold(true, |all, value| all & value.is_finite()) {
             return Err(table.invalid("a row to load is not finite"));
         }
         if self.applied.tables.contains_key(&table.key) {
             return Ok(false);
         }
+        self.write_back(table.key)?;
         let (dim, each) =
             (table.settings.dim, LOAD_BYTES.div_ceil(4 * table.settings.width() + 16));
         let mut ticks = [ids.len().div_ceil(each).max(1) as u64];
@@ -119,14 +133,14 @@ impl State {
             let values = batch.sum_of(dim, true, |at| (&rows[at * dim..][..dim], 1.0));
             let change =
                 values.map(|values| Change { ids: batch.distinct, values, ..Change::default() });
-            self.tick(vec![Offer { table, change, has_pushed: false }], false)?;
+            self.tick(vec![Offer { table, change, has_pushed: false, is_split: false }], false)?;
         }
         self.open(table).unborn.clear();
         Ok(true)
     }
 
     fn tick(&mut self, mut offers: Vec<Offer<'_>>, is_step: bool) -> Result<(), Error> {
-        self.group.ready()?;
+        self.group.ready().and_then(|()| self.settle())?;
         let (mut vote, before) = (Vote::default(), self.links.placement.clone());
         if self.group.rank() == 0 && self.keeper.is_none() {
             let may_move = !self.at.needs_undo() && !self.saving.lock().is_under_way;
@@ -187,6 +201,12 @@ impl State {
                 let (mut tiers, rules) = (cache.tiers.lock(), order.rules());
                 all.iter().for_each(|changes| tiers.apply(&rules, &changes[at]));
             }
+            self.follow_on_device(
+                offer.table.key,
+                order,
+                offer.is_split,
+                all.iter().map(|changes| &changes[at]),
+            )?;
         }
         self.report();
         Ok(())

@@ -200,7 +200,9 @@ fn a_surplus_or_late_client_is_told_to_return_well_before_the_next_cohort() {
         rounds.stage = Stage::Attempt(Attempt::new(terms, cohort, None, 0).into());
         rounds.counted = <_>::default();
         assert_eq!(absence(&rounds, "c"), None);
-        ["a", "b"].into_iter().for_each(|it| say(&mut rounds, it, What::Said(Message::Join(None))).unwrap());
+        ["a", "b"]
+            .into_iter()
+            .for_each(|it| say(&mut rounds, it, What::Said(Message::Join(None))).unwrap());
         rounds.advance(began);
         rounds.advance(began + 10_000);
         say(&mut rounds, "b", What::Said(Message::Leave)).unwrap();
