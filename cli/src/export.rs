@@ -5,17 +5,16 @@ use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
-use kube::api::{AttachParams, DeleteParams, PostParams};
+use kube::api::{DeleteParams, PostParams};
 use kube::core::{ApiResource, DynamicObject};
 use shoal_core::env::{S3Settings, StorageSettings};
 use shoal_crds::TrainingJob;
-use shoal_plan::render::{self, Folders};
+use shoal_plan::render::{self, Folders, Image};
 use shoal_plan::{PodState, names};
 use shoal_storage::{Archive, Bytes};
-use tokio::io::AsyncReadExt;
 
 use crate::local;
 use crate::site::{Site, explained};
@@ -64,7 +63,8 @@ pub fn run(
     if site.local {
         return export(&storage.uri, &storage.s3, *iteration, out);
     }
-    let mut archive = crate::runtime()?.block_on(fetch(site, &job, &storage, *iteration))?;
+    let mut archive =
+        site.on_cluster(async |pods| fetch(pods, &job, &storage, *iteration).await)??;
     archive.rewind()?;
     if is_standard_output(out) {
         return Ok(io::copy(&mut archive, &mut io::stdout()).map(drop)?);
@@ -165,23 +165,23 @@ impl Read for Parts {
 
 /// The export, as a tar archive.
 async fn fetch(
-    site: &Site,
+    pods: Api<Pod>,
     job: &TrainingJob,
     storage: &StorageSettings,
     iteration: Option<u64>,
 ) -> anyhow::Result<File> {
-    let (client, namespace) = site.connect().await?;
-    let image = job.status.as_ref().and_then(|status| status.shoal_image.as_ref());
+    let status = job.status.clone().unwrap_or_default();
+    let image = status.shoal_image.context("the operator has not seen the job yet")?;
+    let image = Image { name: image, pull_secrets: status.shoal_image_pull_secrets };
     let name = names::visitor(job, &shoal_transport::random_u64().to_string());
-    let pod = render::visitor(job, image.context("the operator has not seen the job yet")?, &name);
+    let pod = render::visitor(job, &image, &name);
     let untyped = Api::<DynamicObject>::namespaced_with(
-        client.clone(),
-        &namespace,
+        pods.clone().into_client(),
+        pods.namespace().unwrap_or_default(),
         &ApiResource::erase::<Pod>(&()),
     );
     let created = untyped.create(&PostParams::default(), &serde_json::from_value(pod)?).await;
     created.map_err(explained).context("cannot create a pod to read the job's storage")?;
-    let pods = Api::<Pod>::namespaced(client, &namespace);
     let archive = tokio::select! {
         archive = export_in(&pods, &name, storage, iteration) => archive,
         _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
@@ -197,9 +197,10 @@ async fn export_in(
     iteration: Option<u64>,
 ) -> anyhow::Result<File> {
     let start = std::time::Instant::now();
-    loop {
-        match PodState::of(&pods.get(name).await.map_err(explained)?) {
-            PodState::Running => break,
+    let pod = loop {
+        let pod = pods.get(name).await.map_err(explained)?;
+        match PodState::of(&pod) {
+            PodState::Running => break pod,
             PodState::Pending(_) if start.elapsed() < POD_START => {}
             PodState::Pending(Some(why)) | PodState::Ended(Some(why)) => {
                 bail!("the pod {name} {why}")
@@ -207,7 +208,7 @@ async fn export_in(
             _ => bail!("the pod {name} did not start"),
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
-    }
+    };
     let iteration = iteration.map(|it| it.to_string());
     let flags = [
         ("iteration", iteration.as_ref()),
@@ -218,19 +219,10 @@ async fn export_in(
     let flags = flags.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
     let command: Vec<_> =
         ["shoal", "export", "--out=-"].map(String::from).into_iter().chain(flags).collect();
-    let params = AttachParams::default().max_stdout_buf_size(1 << 20);
-    let mut process = pods.exec(name, command, &params).await.map_err(explained)?;
-    let ((mut output, mut errors), status) = (process.stdout().zip(process.stderr()))
-        .zip(process.take_status())
-        .context("it has no output")?;
-    let (mut archive, mut said) = (tokio::fs::File::from_std(tempfile::tempfile()?), String::new());
-    tokio::try_join!(tokio::io::copy(&mut output, &mut archive), errors.read_to_string(&mut said))?;
-    let succeeded = status.await.is_some_and(|status| status.status.as_deref() == Some("Success"));
-    ensure!(
-        succeeded,
-        "the export failed in its pod: {}",
-        said.trim().trim_start_matches("error: ")
-    );
+    let mut archive = tokio::fs::File::from_std(tempfile::tempfile()?);
+    let said = crate::site::exec(pods, &pod, command, &mut archive)
+        .await
+        .context("the export failed in its pod")?;
     eprint!("{said}");
     Ok(archive.into_std().await)
 }

@@ -2,18 +2,26 @@
 
 mod bench;
 mod change;
+mod convert;
 mod enroll;
 mod export;
 mod local;
+mod logs;
 mod manifest;
 mod run;
 mod site;
+mod stacks;
 mod status;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// How often a command that follows a job asks after it.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// Distributed training that keeps going while workers die, join and leave
 #[derive(Parser)]
@@ -25,7 +33,9 @@ enum Command {
         /// The manifest, or - for standard input
         file: PathBuf,
     },
+    Convert(convert::Arguments),
     Status(status::Arguments),
+    Logs(logs::Arguments),
     Scale(change::Scale),
     /// Save a job's state and stop its pods
     Suspend(site::OneJob),
@@ -38,6 +48,10 @@ enum Command {
     #[command(subcommand)]
     Workload(Workload),
     Bench(bench::Arguments),
+    /// Print a script that completes this command in a shell
+    Completion {
+        shell: clap_complete::Shell,
+    },
     /// Be one of a job's embedding servers
     #[command(hide = true)]
     Serve,
@@ -68,7 +82,14 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, program: &Path) -> u8
     let outcome = match Command::parse_from(&arguments) {
         Command::Run(run) => run::run(run, program),
         Command::Validate { file } => manifest::validate(&file).map(done),
-        Command::Status(status) => status::show(&status).map(done),
+        Command::Status(status) => status::show(&status),
+        Command::Logs(logs) => logs::show(&logs).map(done),
+        Command::Convert(convert) => convert::run(&convert).map(done),
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "shoal", &mut script);
+            std::io::stdout().write_all(&script).map(done).map_err(Into::into)
+        }
         Command::Workload(Workload::Classify(classify)) => {
             shoal_workloads::classify::run(&classify).map(done)
         }

@@ -21,13 +21,16 @@ const FLAGS: [(&str, &str); 9] = [
     ("processesPerPod", "--processes-per-pod"),
 ];
 
-pub fn read(file: &Path) -> anyhow::Result<Manifest> {
+pub fn text(file: &Path) -> anyhow::Result<String> {
     let text = match file.to_str() {
         Some("-") => std::io::read_to_string(std::io::stdin()),
         _ => std::fs::read_to_string(file),
     };
-    let text = text.with_context(|| format!("cannot read {}", file.display()))?;
-    let manifest = manifest::parse(&text).with_context(|| file.display().to_string())?;
+    text.with_context(|| format!("cannot read {}", file.display()))
+}
+
+pub fn read(file: &Path) -> anyhow::Result<Manifest> {
+    let manifest = manifest::parse(&text(file)?).with_context(|| file.display().to_string())?;
     if let Some(mistake) = manifest.jobs.iter().find_map(shoal_plan::template_mistake) {
         bail!("{}: {mistake}", file.display());
     }

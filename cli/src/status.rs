@@ -1,11 +1,11 @@
 //! `shoal status`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write as _;
 use std::io::Write as _;
 
 use kube::ResourceExt;
-use shoal_crds::{EmbeddingStatus, TrainingJob, TrainingJobStatus};
+use shoal_crds::{EmbeddingStatus, Phase, TrainingJob, TrainingJobStatus};
 
 use crate::site::Site;
 
@@ -18,6 +18,12 @@ pub struct Arguments {
     site: Site,
     #[arg(short, long, value_enum, default_value_t)]
     output: Output,
+    /// Show each change. For one job, end with it, and exit 0 only if it has succeeded
+    #[arg(short, long)]
+    watch: bool,
+    /// Also show what each of the job's processes is doing
+    #[arg(long, requires = "name", conflicts_with_all = ["watch", "output"])]
+    stacks: bool,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -28,13 +34,39 @@ enum Output {
     Json,
 }
 
-pub fn show(arguments: &Arguments) -> anyhow::Result<()> {
-    let mut jobs = match &arguments.name {
-        Some(name) => vec![arguments.site.job(name)?],
-        None => arguments.site.jobs()?,
-    };
+pub fn show(arguments: &Arguments) -> anyhow::Result<u8> {
+    let (Arguments { name, site, watch, .. }, mut shown) = (arguments, String::new());
+    loop {
+        let jobs = match name {
+            Some(name) => vec![site.job(name)?],
+            None => site.jobs(None)?,
+        };
+        let one = jobs.first().filter(|_| name.is_some()).cloned();
+        let mut text = text(arguments, jobs)?;
+        if let Some(job) = one.as_ref().filter(|_| arguments.stacks) {
+            text += &crate::stacks::of(site, job)?;
+        }
+        // A table has only its new lines shown, as with kubectl.
+        let is_table = name.is_none() && matches!(arguments.output, Output::Text);
+        let old: HashSet<_> = shown.lines().filter(|_| is_table).collect();
+        let news: String =
+            text.lines().filter(|line| !old.contains(line)).flat_map(|line| [line, "\n"]).collect();
+        let gap = if shown.is_empty() || is_table { "" } else { "\n" };
+        // The reader may have gone, as `head` does.
+        if (text != shown && write!(std::io::stdout(), "{gap}{news}").is_err()) || !watch {
+            return Ok(0);
+        }
+        if let Some(phase) = one.map(|job| status(&job).phase).filter(|phase| phase.is_final()) {
+            return Ok(u8::from(phase != Phase::Succeeded));
+        }
+        shown = text;
+        std::thread::sleep(crate::LOOK_EVERY);
+    }
+}
+
+fn text(arguments: &Arguments, mut jobs: Vec<TrainingJob>) -> anyhow::Result<String> {
     jobs.sort_by_key(ResourceExt::name_any);
-    let text = match (jobs.first().filter(|_| arguments.name.is_some()), arguments.output) {
+    Ok(match (jobs.first().filter(|_| arguments.name.is_some()), arguments.output) {
         (Some(job), Output::Text) => describe(job),
         (Some(job), Output::Json) => serde_json::to_string_pretty(&status(job))? + "\n",
         (None, Output::Text) => table(&jobs),
@@ -43,9 +75,7 @@ pub fn show(arguments: &Arguments) -> anyhow::Result<()> {
                 jobs.iter().map(|job| (job.name_any(), status(job))).collect();
             serde_json::to_string_pretty(&all)? + "\n"
         }
-    };
-    let _ = std::io::stdout().write_all(text.as_bytes()); // Such as into `head`.
-    Ok(())
+    })
 }
 
 fn status(job: &TrainingJob) -> TrainingJobStatus {
@@ -122,6 +152,12 @@ fn describe(job: &TrainingJob) -> String {
             status.last_checkpoint.as_ref().map(|last| last.uri.clone()).unwrap_or_default(),
         ),
     ];
+    rows.extend(
+        status
+            .disruption_budgets
+            .values()
+            .map(|it| ("Drains leave", format!("{} of {}", it.min_available, it.pods.join(", ")))),
+    );
     if let Some(failure) = &status.last_failure {
         rows.push(("Last failure", failure.to_string()));
         rows.extend(failure.log.iter().map(|line| ("", format!("| {line}"))));

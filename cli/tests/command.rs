@@ -110,3 +110,15 @@ fn a_workload_started_by_hand_is_a_world_of_one() {
         "{output}"
     );
 }
+
+#[test]
+fn bash_completes_a_subcommands_options() {
+    let (_, script) = shoal("completion bash", "");
+    let ask =
+        "COMP_WORDS=(shoal status --sta) COMP_CWORD=2; _shoal shoal --sta status; echo $COMPREPLY";
+    let mut bash = Command::new("bash");
+    assert_eq!(
+        bash.arg("-c").arg(format!("{script}\n{ask}")).output().unwrap().stdout,
+        b"--stacks\n"
+    );
+}

@@ -47,6 +47,7 @@ impl From<FLInstance> for TrainingJob {
             // Checkpoints are the record of each iteration's model.
             "checkpoint": {"everySeconds": i32::MAX, "keep": i32::MAX},
             "suspend": spec.suspend,
+            "ttlSecondsAfterFinished": spec.ttl_seconds_after_finished,
             "failurePolicy": {"maxRestarts": MAX_RESTARTS},
             "federation": Federation { spec, authority: String::new(), port: 0 },
         });

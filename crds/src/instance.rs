@@ -112,6 +112,10 @@ pub struct FLInstanceSpec {
     /// Gives up the iteration under way and removes the pods, until it is false again.
     #[serde(default)]
     pub suspend: bool,
+    /// Deletes the instance and its pods so long after it has ended. Its models stay.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = between(0, i32::MAX))]
+    pub ttl_seconds_after_finished: Option<i32>,
 }
 
 /// The clients of one iteration.

@@ -3,10 +3,13 @@
 
 use kube::core::Rule;
 use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Checkpoint, Embedding, PodTemplate, Storage, TrainingJobStatus};
+use shoal_core::limits::WORKERS;
+
+use crate::{Checkpoint, Embedding, FailurePolicy, PodTemplate, Storage, TrainingJobStatus};
 
 /// A program that runs in several pods and keeps going while they die, join and leave.
 #[derive(Clone, CustomResource, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
@@ -69,6 +72,16 @@ pub struct TrainingJobSpec {
     pub failure_policy: FailurePolicy,
     #[serde(default = "all_defaults::<Network>")]
     pub network: Network,
+    #[serde(default = "all_defaults::<Scheduling>")]
+    pub scheduling: Scheduling,
+    /// Fails the job, after a checkpoint, so long after it was made or last resumed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = between(1, i32::MAX))]
+    pub active_deadline_seconds: Option<i32>,
+    /// Deletes the job and its pods so long after it has ended. Its checkpoints stay.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = between(0, i32::MAX))]
+    pub ttl_seconds_after_finished: Option<i32>,
     /// For the job that stands for an FLInstance, which no cluster stores.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(skip)]
@@ -84,6 +97,9 @@ pub struct TrainingJobSpec {
 #[x_kube(validation = Rule::new("has(self.processesPerPod) == has(oldSelf.processesPerPod)")
     .message(FIXED)
     .field_path(".processesPerPod"))]
+#[x_kube(validation = Rule::new(format!("!has(self.processesPerPod) || (self.replicas + self.standbys) * self.processesPerPod <= {WORKERS}"))
+    .message(&*format!("with standbys, and times processesPerPod, must not be greater than {WORKERS}"))
+    .field_path(".replicas"))]
 pub struct Workers {
     /// The number of pods. `kubectl scale` changes it, even while the job runs.
     #[serde(default = "number::<1>")]
@@ -105,26 +121,6 @@ pub struct Workers {
     pub template: PodTemplate,
 }
 
-/// When a worker counts as dead, and when the job gives up.
-#[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct FailurePolicy {
-    /// Program failures to put up with since the last final step. Simultaneous deaths count once.
-    /// Evictions, deleted pods and lost nodes are free.
-    #[x_kube(validation = between(0, i32::MAX))]
-    #[serde(default = "number::<3>")]
-    pub max_restarts: i32,
-    /// How long a pod or an elastic worker may stay silent before it is replaced.
-    #[x_kube(validation = between(1, 3600), validation = fixed())]
-    #[serde(default = "number::<5>")]
-    pub heartbeat_timeout_seconds: i32,
-    /// How long an elastic worker that has made a step may go without calling Shoal before it is
-    /// restarted.
-    #[x_kube(validation = between(1, i32::MAX), validation = fixed())]
-    #[serde(default = "number::<1800>")]
-    pub hang_timeout_seconds: i32,
-}
-
 /// Shoal's connections between pods.
 #[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
 pub struct Network {
@@ -132,9 +128,49 @@ pub struct Network {
     #[x_kube(validation = fixed())]
     #[serde(default = "yes")]
     pub encryption: bool,
+    /// Whether a NetworkPolicy lets only the job's own pods connect to them.
+    #[x_kube(validation = fixed())]
+    #[serde(default = "yes")]
+    pub policy: bool,
+}
+
+/// How the job's pods are placed and drained. For Kueue, label the job kueue.x-k8s.io/queue-name.
+#[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[x_kube(validation = Rule::new("!has(self.queue) || (has(self.gang) && self.gang == 'Volcano')")
+    .message("goes with gang: Volcano; for Kueue, label the job kueue.x-k8s.io/queue-name")
+    .field_path(".queue"))]
+#[x_kube(validation = Rule::new("has(self.gang) == has(oldSelf.gang)").message(FIXED).field_path(".gang"))]
+pub struct Scheduling {
+    /// The scheduler whose PodGroup has minReplicas workers and the servers placed together or not at all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = fixed())]
+    pub gang: Option<GangScheduler>,
+    /// Volcano's queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
+    /// How long a job that has too few workers holds its pods. It then saves a checkpoint, frees
+    /// them, and tries again as much later.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = between(1, i32::MAX))]
+    pub max_wait_seconds: Option<i32>,
+    /// Whether a drain has to wait rather than take the last copy of the job's state or of a shard.
+    #[serde(default = "yes")]
+    pub disruption_budget: bool,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub enum GangScheduler {
+    Volcano,
+    Coscheduling,
 }
 
 impl TrainingJob {
+    /// By its spec, or for a while because it has waited too long for workers.
+    pub fn is_suspended(&self) -> bool {
+        self.spec.suspend || self.status.as_ref().is_some_and(|status| status.retry_time.is_some())
+    }
+
     /// The server pods to have. Those that the operator has added stay until the spec's number changes.
     pub fn servers(&self) -> u32 {
         let Some(Embedding { servers, max_servers, .. }) = self.spec.embedding else { return 0 };

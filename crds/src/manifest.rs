@@ -25,18 +25,36 @@ pub struct Manifest {
     pub unknown: Vec<String>,
 }
 
-pub fn parse(text: &str) -> Result<Manifest, Invalid> {
+pub fn documents(text: &str) -> Result<Vec<Value>, Invalid> {
     let mut options = serde_saphyr::Options::default();
     options.legacy_octal_numbers = true; // Kubernetes reads file modes such as 0755 that way.
-    let documents: Vec<Value> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-            Invalid(vec![error.render_with_formatter(&serde_saphyr::UserMessageFormatter)])
-        })?;
+    let mut documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
+        .map_err(|error| one(error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))?;
+    documents.iter_mut().for_each(drop_nulls);
+    // `kubectl get` puts several in a list.
+    let unlisted =
+        |mut document: Value| match (document["kind"] == "List", document.get_mut("items")) {
+            (true, Some(Value::Array(items))) => std::mem::take(items),
+            _ => vec![document],
+        };
+    Ok(documents.into_iter().flat_map(unlisted).collect())
+}
+
+pub fn to_yaml(document: &impl serde::Serialize) -> String {
+    serde_saphyr::to_string(document).expect("it is plain data")
+}
+
+pub fn parse(text: &str) -> Result<Manifest, Invalid> {
     let mut manifest = Manifest::default();
-    for document in documents {
+    for document in documents(text)? {
         match (document["kind"].as_str(), document["apiVersion"].as_str()) {
             (Some("TrainingJob" | "FLInstance"), _) => {
                 manifest.jobs.push(job(document, &mut manifest.unknown)?)
+            }
+            (Some("PyTorchJob"), _) => {
+                return Err(one(
+                    "kind: `shoal convert` turns a PyTorchJob into a TrainingJob".into()
+                ));
             }
             (Some(kind), Some(version)) if !version.starts_with("shoal.dev") => {
                 manifest.others.push(kind.into());
@@ -195,7 +213,7 @@ fn name_mistake(job: &TrainingJob) -> Option<String> {
 }
 
 /// The API server treats a null field as an absent one.
-fn drop_nulls(value: &mut Value) {
+pub fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());

@@ -47,6 +47,20 @@ pub struct TrainingJobStatus {
     /// The image that brings Shoal to the job's pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shoal_image: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shoal_image_pull_secrets: Vec<String>,
+    /// What a drain has to wait for, by role.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub disruption_budgets: BTreeMap<String, DisruptionBudget>,
+    /// What activeDeadlineSeconds counts from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub active_since: Option<Time>,
+    /// What maxWaitSeconds counts from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting_since: Option<Time>,
+    /// When a job that has passed maxWaitSeconds makes its pods again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_time: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_failure: Option<LastFailure>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -86,6 +100,14 @@ impl fmt::Display for Phase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}"))
     }
+}
+
+/// So many of these pods must stay.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DisruptionBudget {
+    pub pods: Vec<String>,
+    pub min_available: i32,
 }
 
 /// The newest durable checkpoint.

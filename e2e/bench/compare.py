@@ -4,6 +4,7 @@ import argparse
 
 import calls
 import collectives
+import control_plane
 import federated
 import pods
 import python_calls
@@ -20,6 +21,7 @@ SUITES = {
     "tables": tables,
     "federated": federated,
     "pods": pods,
+    "operator": control_plane,
 }
 
 

@@ -80,6 +80,11 @@ impl Namespace {
         self.try_kubectl("apply -f -", &object.to_string()).unwrap();
     }
 
+    pub fn secret(&self, name: &str, field: &str) -> String {
+        let template = format!("-o=go-template={{{{index .data {field:?} | base64decode}}}}");
+        output(self.command(&format!("get secret {name}")).arg(template), "").unwrap()
+    }
+
     pub fn shell(&self, pod: &str, script: &str) -> Result<String, String> {
         output(self.command(&format!("exec {pod} -- sh -c")).arg(script), "")
     }

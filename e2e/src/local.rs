@@ -157,15 +157,7 @@ impl Run {
     }
 
     pub fn processes(&self) -> Vec<Process> {
-        let process = |entry: fs::DirEntry| {
-            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-            let env = String::from_utf8(fs::read(entry.path().join("environ")).ok()?).ok()?;
-            let env = env.split('\0').filter_map(|pair| pair.split_once('='));
-            let env: HashMap<String, String> =
-                env.map(|(name, value)| (name.into(), value.into())).collect();
-            (Path::new(env.get(MARK)?) == self.path()).then_some(Process { pid, env })
-        };
-        fs::read_dir("/proc").unwrap().flatten().filter_map(process).collect()
+        processes_with(MARK, self.path().to_str().unwrap())
     }
 
     pub fn worker(&self, index: u32) -> Pid {
@@ -236,6 +228,18 @@ impl Drop for Run {
         self.processes().iter().for_each(|process| send(process.pid, Signal::KILL));
         let _ = self.child.wait();
     }
+}
+
+pub fn processes_with(variable: &str, value: &str) -> Vec<Process> {
+    let process = |entry: fs::DirEntry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let env = String::from_utf8(fs::read(entry.path().join("environ")).ok()?).ok()?;
+        let env = env.split('\0').filter_map(|pair| pair.split_once('='));
+        let env: HashMap<String, String> =
+            env.map(|(name, value)| (name.into(), value.into())).collect();
+        (env.get(variable)? == value).then_some(Process { pid, env })
+    };
+    fs::read_dir("/proc").unwrap().flatten().filter_map(process).collect()
 }
 
 pub fn send(pid: Pid, signal: Signal) {

@@ -2,6 +2,7 @@
 //!
 //! A message is checked once, here, as it becomes a core type.
 
+mod change;
 mod orders;
 mod report;
 
@@ -9,6 +10,7 @@ mod report;
 mod generated {
     tonic::include_proto!("shoal.v1");
 }
+pub use change::KNOWN;
 pub use generated::*;
 
 /// A message with a missing, malformed or oversized part.

@@ -21,6 +21,9 @@ impl From<&core::Orders> for Orders {
             dismissed: orders.dismissed.iter().cloned().collect(),
             closing: orders.closing,
             ended: orders.ended,
+            paused: orders.paused,
+            digest: 0,
+            change: None,
         }
     }
 }
@@ -44,6 +47,7 @@ impl TryFrom<Orders> for core::Orders {
             dismissed: orders.dismissed.into_iter().collect(),
             closing: orders.closing,
             ended: orders.ended,
+            paused: orders.paused,
         })
     }
 }

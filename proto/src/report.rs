@@ -30,10 +30,12 @@ impl TryFrom<PodReport> for core::PodReport {
 
 impl From<&core::WorkerReport> for WorkerReport {
     fn from(worker: &core::WorkerReport) -> Self {
-        let exit = |core::Exit { attempt, success, fatal, reason, log }| Exit {
+        let exit = |core::Exit { attempt, success, fatal, cause, reason, log }| Exit {
             attempt,
             success,
             fatal,
+            code: cause.code,
+            cause: cause.reason as u32,
             reason,
             log,
         };
@@ -68,11 +70,14 @@ impl TryFrom<WorkerReport> for core::WorkerReport {
 impl TryFrom<Exit> for core::Exit {
     type Error = Malformed;
 
-    fn try_from(Exit { attempt, success, fatal, reason, log }: Exit) -> Result<Self, Malformed> {
+    fn try_from(exit: Exit) -> Result<Self, Malformed> {
+        let Exit { attempt, success, fatal, code, cause, reason, log } = exit;
+        let known = core::Reason::ALL.get(cause as usize).copied();
+        let cause = core::Cause { reason: known.unwrap_or_default(), code };
         // Bytes that are not UTF-8 triple in size as they become text.
         let fits = |line: &String| line.len() <= 3 * limits::LOG_LINE_BYTES;
         ensure(log.len() <= limits::LOG_LINES && log.iter().all(fits) && fits(&reason), "log")?;
-        Ok(Self { attempt, success, fatal, reason, log })
+        Ok(Self { attempt, success, fatal, cause, reason, log })
     }
 }
 
@@ -94,6 +99,7 @@ impl From<&core::WorkerStatus> for WorkerStatus {
             step: status.step,
             metrics: status.metrics.clone(),
             note: status.note.clone(),
+            in_collectives: status.in_collectives,
             synced_epoch: status.synced.epoch.0,
             synced_step: status.synced.step,
             begun_step: status.synced.begun,
@@ -114,6 +120,7 @@ impl TryFrom<WorkerStatus> for core::WorkerStatus {
         ensure(status.metrics.len() <= limits::METRICS, "metric count")?;
         ensure(status.metrics.keys().all(short), "metric name")?;
         ensure(status.note.len() <= limits::NOTE_BYTES, "note")?;
+        ensure((0.0..=1.0).contains(&status.in_collectives), "share")?;
         let suspect = status.suspect.map(WorkerId);
         let mut texts = status
             .saved
@@ -142,6 +149,7 @@ impl TryFrom<WorkerStatus> for core::WorkerStatus {
             step: status.step,
             metrics: status.metrics,
             note: status.note,
+            in_collectives: status.in_collectives,
             synced: core::Synced {
                 epoch: Epoch(status.synced_epoch),
                 step: status.synced_step,
@@ -166,6 +174,7 @@ mod tests {
             step: 4,
             metrics: [("loss".into(), 0.5)].into(),
             note: "{}".into(),
+            in_collectives: 0.5,
             synced: core::Synced { epoch: Epoch(5), step: 6, begun: 7 },
             broken: Some(core::Broken { epoch: Epoch(8), suspect: Some(WorkerId(9)) }),
             heard_abort: Epoch(10),
@@ -188,6 +197,7 @@ mod tests {
             attempt: 11,
             success: false,
             fatal: true,
+            cause: core::Cause { reason: core::Reason::Hung, code: 137 },
             reason: "died".into(),
             log: vec!["last words".into()],
         };

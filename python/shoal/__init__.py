@@ -1,5 +1,7 @@
 """Distributed training that keeps going while workers die, join and leave."""
 
+import contextlib
+import faulthandler
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
@@ -27,6 +29,11 @@ __all__ = [
 ]
 
 os.register_at_fork(after_in_child=_native.after_fork)
+# The agent asks for a stack when the program hangs, and for `shoal status --stacks`.
+if _stacks := os.getenv(_native.STACK_FILE):
+    with contextlib.suppress(OSError):  # A child may be another user's.
+        _file = os.open(_stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        faulthandler.register(_native.STACK_SIGNAL, _file)
 
 
 def __getattr__(name: str) -> Any:

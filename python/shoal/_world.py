@@ -1,7 +1,6 @@
 """Joining a job, and going on through changes of its membership."""
 
 import atexit
-import faulthandler
 import os
 import sys
 from collections.abc import Callable
@@ -101,8 +100,6 @@ def init() -> World:
     """
     global _joined
     if _joined is None:
-        if path := os.getenv(_native.STACK_FILE):
-            faulthandler.register(_native.STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_CREAT))
         if (joined := _native.World.join()) is None:
             sys.exit(0)
         _joined = World(*joined)

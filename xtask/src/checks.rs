@@ -69,14 +69,22 @@ pub fn scenarios(filter: Option<&str>) -> anyhow::Result<()> {
     if !Command::new(&python).args(["-c", "import shoal"]).works() {
         tools::install_package(&python)?;
     }
-    let mut test = cargo(&format!("{TEST} --test cluster -- --ignored --test-threads=1"));
-    // Cargo stays outside the cluster's network, and starts the test program inside it.
     let host = command("rustc --print host-tuple").read()?.to_uppercase().replace('-', "_");
-    test.env(format!("CARGO_TARGET_{host}_RUNNER"), format!("{} exec", cluster::script().display()))
-        .env("SHOAL_E2E_POWER", format!("{} node", cluster::script().display()))
-        .env("SHOAL_E2E_PYTHON", python)
-        .env("SHOAL_E2E_TORCH_IMAGE", images::PYTHON)
-        .env("SHOAL_E2E_BUSYBOX_IMAGE", "busybox:lab")
-        .args(filter)
-        .run()
+    let run = |words: &str| {
+        // Cargo stays outside the cluster's network, and starts the test program inside it.
+        cargo(&format!("{TEST} --test cluster -- --ignored {words}"))
+            .env(
+                format!("CARGO_TARGET_{host}_RUNNER"),
+                format!("{} exec", cluster::script().display()),
+            )
+            .env("SHOAL_E2E_POWER", format!("{} node", cluster::script().display()))
+            .env("SHOAL_E2E_PYTHON", &python)
+            .env("SHOAL_E2E_TORCH_IMAGE", images::PYTHON)
+            .env("SHOAL_E2E_BUSYBOX_IMAGE", "busybox:lab")
+            .run()
+    };
+    match filter {
+        Some(filter) => run(&format!("--test-threads=1 {filter}")),
+        None => run("--test-threads=3 --skip alone::").and(run("--test-threads=1 alone::")),
+    }
 }

@@ -54,10 +54,11 @@ pub fn up() -> anyhow::Result<()> {
         lab("up --nodes 2").run()?;
     }
     let tag = images::load()?;
-    add_volume_for_etcd()?;
+    add_volumes_for_etcd()?;
     // etcd and the operator stay on node 1, so that tests can cut node 2.
     lab("exec helm upgrade --install shoal charts/shoal --namespace shoal-system --create-namespace --wait")
-        .arg(format!("--set-string=image.tag={tag},etcd.image={}", images::ETCD))
+        .arg(format!("--set-string=image.tag={tag},etcd.image.registry=,etcd.image.tag=lab"))
+        .args(["--reset-values", "--force-conflicts"])
         .args(["operator", "etcd"].map(|part| format!(r"--set={part}.nodeSelector.kubernetes\.io/hostname=node1")))
         .run()?;
     println!("\nOn this cluster, put `e2e/cluster exec` before kubectl, helm and shoal.");
@@ -68,19 +69,18 @@ pub fn down() -> anyhow::Result<()> {
     lab("down").run()
 }
 
-/// The cluster has no provisioner, so the chart's claim is given a volume made by hand.
-fn add_volume_for_etcd() -> anyhow::Result<()> {
-    let (folder, manifest) = (state().join("etcd-volume"), state().join("etcd-volume.yaml"));
-    fs::create_dir_all(&folder)?;
-    fs::set_permissions(&folder, fs::Permissions::from_mode(0o777))?;
-    let spec = format!(
-        "{{capacity: {{storage: 2Gi}}, accessModes: [ReadWriteOnce], hostPath: {{path: {folder:?}}}}}"
-    );
-    fs::write(
-        &manifest,
-        format!(
-            "apiVersion: v1\nkind: PersistentVolume\nmetadata: {{name: shoal-etcd}}\nspec: {spec}\n"
-        ),
-    )?;
+/// The cluster has no provisioner, so the claims of up to three members get volumes made by hand.
+fn add_volumes_for_etcd() -> anyhow::Result<()> {
+    let (manifest, mut volumes) = (state().join("etcd-volumes.yaml"), String::new());
+    for name in (0..3).map(|member| format!("data-shoal-etcd-{member}")) {
+        let folder = state().join(&name);
+        fs::create_dir_all(&folder)?;
+        fs::set_permissions(&folder, fs::Permissions::from_mode(0o777))?;
+        volumes += &format!(
+            "---\n{{apiVersion: v1, kind: PersistentVolume, metadata: {{name: {name}}}, spec: {{capacity: {{storage: 2Gi}}, \
+             accessModes: [ReadWriteOnce], hostPath: {{path: {folder:?}}}, claimRef: {{namespace: shoal-system, name: {name}}}}}}}\n"
+        );
+    }
+    fs::write(&manifest, volumes)?;
     lab("exec kubectl apply -f").arg(manifest).run()
 }

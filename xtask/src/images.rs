@@ -10,7 +10,7 @@ use anyhow::Context;
 use crate::cluster::{self, lab};
 use crate::shell::{Run, cargo, command, target};
 
-pub const ETCD: &str = "etcd:lab";
+const ETCD: &str = "etcd:lab";
 /// Holds only links into `/usr`. A pod mounts that and a Python environment from the machine.
 pub const PYTHON: &str = "python:lab";
 const CERTIFICATES: &str = "etc/ssl/certs/ca-certificates.crt";

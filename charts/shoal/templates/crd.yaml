@@ -51,6 +51,14 @@ spec:
               A program that runs in several pods and keeps going while they die, join and
               leave.
             properties:
+              activeDeadlineSeconds:
+                description: Fails the job, after a checkpoint, so long after it was made or last resumed.
+                format: int32
+                nullable: true
+                type: integer
+                x-kubernetes-validations:
+                - message: must be at least 1
+                  rule: self >= 1 && self <= 2147483647
               checkpoint:
                 description: Durable checkpoints of an elastic program.
                 nullable: true
@@ -157,11 +165,23 @@ spec:
                   rule: "!has(self.maxServers) || self.maxServers >= self.servers"
               failurePolicy:
                 default:
+                  backoffSeconds: 1
                   hangTimeoutSeconds: 1800
                   heartbeatTimeoutSeconds: 5
+                  maxBackoffSeconds: 60
                   maxRestarts: 3
                 description: When a worker counts as dead, and when the job gives up.
                 properties:
+                  backoffSeconds:
+                    default: 1
+                    description: >-
+                      The pause before a restart, from the second of several quick failures on. It
+                      doubles each time.
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 0 and 86400
+                      rule: self >= 0 && self <= 86400
                   hangTimeoutSeconds:
                     default: 1800
                     description: |-
@@ -184,6 +204,13 @@ spec:
                       rule: self >= 1 && self <= 3600
                     - message: cannot change once it exists; delete it and apply it again
                       rule: self == oldSelf
+                  maxBackoffSeconds:
+                    default: 60
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be between 0 and 86400
+                      rule: self >= 0 && self <= 86400
                   maxRestarts:
                     default: 3
                     description: |-
@@ -194,10 +221,54 @@ spec:
                     x-kubernetes-validations:
                     - message: must be at least 0
                       rule: self >= 0 && self <= 2147483647
+                  rules:
+                    description: >-
+                      The first that matches a program failure says what comes of it. With none, it
+                      spends a restart.
+                    items:
+                      description: >-
+                        It matches a failure that has one of its exit codes and one of its reasons. An
+                        absent list matches any.
+                      properties:
+                        action:
+                          enum:
+                          - Fail
+                          - Restart
+                          - RestartForFree
+                          type: string
+                        exitCodes:
+                          description: A signal's is 128 and its number.
+                          items:
+                            format: int32
+                            type: integer
+                          maxItems: 255
+                          type: array
+                          x-kubernetes-validations:
+                          - message: must be between 1 and 255
+                            rule: self.all(code, code >= 1 && code <= 255)
+                        reasons:
+                          items:
+                            enum:
+                            - Error
+                            - Killed
+                            - OutOfMemory
+                            - Frozen
+                            - Hung
+                            type: string
+                          type: array
+                      required:
+                      - action
+                      type: object
+                    maxItems: 20
+                    type: array
+                    x-kubernetes-validations:
+                    - message: must have at most 20 rules
+                      rule: size(self) <= 20
                 type: object
               network:
                 default:
                   encryption: true
+                  policy: true
                 description: Shoal's connections between pods.
                 properties:
                   encryption:
@@ -207,7 +278,62 @@ spec:
                     x-kubernetes-validations:
                     - message: cannot change once it exists; delete it and apply it again
                       rule: self == oldSelf
+                  policy:
+                    default: true
+                    description: Whether a NetworkPolicy lets only the job's own pods connect to them.
+                    type: boolean
+                    x-kubernetes-validations:
+                    - message: cannot change once it exists; delete it and apply it again
+                      rule: self == oldSelf
                 type: object
+              scheduling:
+                default:
+                  disruptionBudget: true
+                description: >-
+                  How the job's pods are placed and drained. For Kueue, label the job
+                  kueue.x-k8s.io/queue-name.
+                properties:
+                  disruptionBudget:
+                    default: true
+                    description: >-
+                      Whether a drain has to wait rather than take the last copy of the job's state
+                      or of a shard.
+                    type: boolean
+                  gang:
+                    description: >-
+                      The scheduler whose PodGroup has minReplicas workers and the servers placed
+                      together or not at all.
+                    enum:
+                    - Volcano
+                    - Coscheduling
+                    - null
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: cannot change once it exists; delete it and apply it again
+                      rule: self == oldSelf
+                  maxWaitSeconds:
+                    description: |-
+                      How long a job that has too few workers holds its pods. It then saves a checkpoint, frees
+                      them, and tries again as much later.
+                    format: int32
+                    nullable: true
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be at least 1
+                      rule: self >= 1 && self <= 2147483647
+                  queue:
+                    description: Volcano's queue.
+                    nullable: true
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .queue
+                  message: "goes with gang: Volcano; for Kueue, label the job kueue.x-k8s.io/queue-name"
+                  rule: "!has(self.queue) || (has(self.gang) && self.gang == 'Volcano')"
+                - fieldPath: .gang
+                  message: cannot change once it exists; delete it and apply it again
+                  rule: has(self.gang) == has(oldSelf.gang)
               storage:
                 description: "Where checkpoints go: a volume, or S3. Each job has a folder there, which outlasts it."
                 nullable: true
@@ -254,6 +380,14 @@ spec:
                 default: false
                 description: Saves the job's state and removes its pods, until it is false again.
                 type: boolean
+              ttlSecondsAfterFinished:
+                description: Deletes the job and its pods so long after it has ended. Its checkpoints stay.
+                format: int32
+                nullable: true
+                type: integer
+                x-kubernetes-validations:
+                - message: must be at least 0
+                  rule: self >= 0 && self <= 2147483647
               workers:
                 description: The pods that run the program.
                 properties:
@@ -348,6 +482,9 @@ spec:
                 - fieldPath: .processesPerPod
                   message: cannot change once it exists; delete it and apply it again
                   rule: has(self.processesPerPod) == has(oldSelf.processesPerPod)
+                - fieldPath: .replicas
+                  message: with standbys, and times processesPerPod, must not be greater than 20000
+                  rule: "!has(self.processesPerPod) || (self.replicas + self.standbys) * self.processesPerPod <= 20000"
             required:
             - workers
             type: object
@@ -374,6 +511,11 @@ spec:
             description: How the job stands.
             nullable: true
             properties:
+              activeSince:
+                description: What activeDeadlineSeconds counts from.
+                format: date-time
+                nullable: true
+                type: string
               completionTime:
                 description: >-
                   Time is a wrapper around time.Time which supports correct marshaling to YAML
@@ -431,6 +573,23 @@ spec:
                   - type
                   type: object
                 type: array
+              disruptionBudgets:
+                additionalProperties:
+                  description: So many of these pods must stay.
+                  properties:
+                    minAvailable:
+                      format: int32
+                      type: integer
+                    pods:
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - minAvailable
+                  - pods
+                  type: object
+                description: What a drain has to wait for, by role.
+                type: object
               embedding:
                 description: How the embedding tables stand.
                 nullable: true
@@ -591,6 +750,11 @@ spec:
                 description: Program failures that the job went on from.
                 format: int32
                 type: integer
+              retryTime:
+                description: When a job that has passed maxWaitSeconds makes its pods again.
+                format: date-time
+                nullable: true
+                type: string
               selector:
                 default: ""
                 description: Selects the job's pods.
@@ -599,6 +763,10 @@ spec:
                 description: The image that brings Shoal to the job's pods.
                 nullable: true
                 type: string
+              shoalImagePullSecrets:
+                items:
+                  type: string
+                type: array
               startTime:
                 description: >-
                   Time is a wrapper around time.Time which supports correct marshaling to YAML
@@ -618,6 +786,11 @@ spec:
                 type: string
               waitingFor:
                 description: What holds the job up, in one word, if anything does.
+                nullable: true
+                type: string
+              waitingSince:
+                description: What maxWaitSeconds counts from.
+                format: date-time
                 nullable: true
                 type: string
             type: object
@@ -1176,6 +1349,14 @@ spec:
                   in Shoal's image.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              ttlSecondsAfterFinished:
+                description: Deletes the instance and its pods so long after it has ended. Its models stay.
+                format: int32
+                nullable: true
+                type: integer
+                x-kubernetes-validations:
+                - message: must be at least 0
+                  rule: self >= 0 && self <= 2147483647
             required:
             - cohort
             - iterations
@@ -1217,6 +1398,11 @@ spec:
               checkpoints.
             nullable: true
             properties:
+              activeSince:
+                description: What activeDeadlineSeconds counts from.
+                format: date-time
+                nullable: true
+                type: string
               activity:
                 description: What the servers last said that they were doing.
                 type: string
@@ -1281,6 +1467,23 @@ spec:
                   - type
                   type: object
                 type: array
+              disruptionBudgets:
+                additionalProperties:
+                  description: So many of these pods must stay.
+                  properties:
+                    minAvailable:
+                      format: int32
+                      type: integer
+                    pods:
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - minAvailable
+                  - pods
+                  type: object
+                description: What a drain has to wait for, by role.
+                type: object
               embedding:
                 description: How the embedding tables stand.
                 nullable: true
@@ -1458,6 +1661,11 @@ spec:
                 description: Program failures that the job went on from.
                 format: int32
                 type: integer
+              retryTime:
+                description: When a job that has passed maxWaitSeconds makes its pods again.
+                format: date-time
+                nullable: true
+                type: string
               round:
                 description: "The round that is open: join, shares, update, vouch or reveal."
                 type: string
@@ -1469,6 +1677,10 @@ spec:
                 description: The image that brings Shoal to the job's pods.
                 nullable: true
                 type: string
+              shoalImagePullSecrets:
+                items:
+                  type: string
+                type: array
               startTime:
                 description: >-
                   Time is a wrapper around time.Time which supports correct marshaling to YAML
@@ -1492,6 +1704,11 @@ spec:
                 type: integer
               waitingFor:
                 description: What holds the job up, in one word, if anything does.
+                nullable: true
+                type: string
+              waitingSince:
+                description: What maxWaitSeconds counts from.
+                format: date-time
                 nullable: true
                 type: string
             required:

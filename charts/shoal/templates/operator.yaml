@@ -1,68 +1,96 @@
 {{- $name := include "shoal.name" . }}
 {{- $operator := list . "operator" }}
-{{- $etcd := .Values.etcd.endpoints | default (list (printf "http://%s-etcd.%s.svc:2379" $name .Release.Namespace)) }}
+{{- $metadata := include "shoal.labelled" (list . dict "operator") }}
+{{- $image := include "shoal.image" (list . .Values.image) }}
+{{- $etcd := .Values.etcd }}
+{{- $tls := and $etcd.endpoints $etcd.tlsSecretName }}
+{{- if and $etcd.tlsSecretName (not $etcd.endpoints) }}
+{{- fail "etcd.tlsSecretName goes with etcd.endpoints; the bundled etcd gets its certificates from the operator" }}
+{{- end }}
+{{- range $etcd.endpoints }}
+{{- if ne (hasPrefix "https" .) (not (empty $tls)) }}
+{{- fail "etcd.endpoints must begin with https:// if there is an etcd.tlsSecretName, and with http:// if not" }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "shoal.metadata" $operator | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
+  {{- $metadata | nindent 2 }}
 spec:
-  # Two operators would both create pods. Healthy jobs do not notice the gap.
-  replicas: 1
-  strategy: {type: Recreate}
+  replicas: {{ .Values.operator.replicas }}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
   selector:
     matchLabels:
       {{- include "shoal.selector" $operator | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "shoal.selector" $operator | nindent 8 }}
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "8080"
-    spec:
+    {{- include "shoal.pod" (list . "8080" "operator") | nindent 4 }}
       serviceAccountName: {{ $name }}-operator
-      {{- include "shoal.placement" .Values.operator | nindent 6 }}
       containers:
         - name: operator
-          image: {{ include "shoal.image" . | quote }}
+          image: {{ $image | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [shoal-operator]
           args:
-            - {{ printf "--image=%s" (include "shoal.image" .) | quote }}
+            - {{ printf "--image=%s" $image | quote }}
             - --image-pull-policy={{ .Values.image.pullPolicy }}
-            - {{ printf "--etcd=%s" (join "," $etcd) | quote }}
-            - {{ printf "--etcd-prefix=%s" .Values.etcd.prefix | quote }}
+            {{- range .Values.imagePullSecrets }}
+            - {{ printf "--image-pull-secrets=%s" .name | quote }}
+            {{- end }}
+            {{- range .Values.watchNamespaces }}
+            - --namespaces={{ . }}
+            {{- end }}
+            {{- if $etcd.endpoints }}
+            - {{ printf "--etcd=%s" (join "," $etcd.endpoints) | quote }}
+            {{- else }}
+            - --etcd=https://{{ $name }}-etcd.{{ .Release.Namespace }}.svc:2379
+            - --etcd-secret={{ $name }}-etcd-tls
+            - --etcd-hosts={{ $name }}-etcd.{{ .Release.Namespace }}.svc,*.{{ $name }}-etcd-peers.{{ .Release.Namespace }}.svc
+            - --etcd-renew-seconds={{ int $etcd.renewSeconds }}
+            {{- end }}
+            {{- if $tls }}
+            - --etcd-tls=/etcd-tls
+            {{- end }}
+            - {{ printf "--etcd-prefix=%s" $etcd.prefix | quote }}
             - --control-address={{ $name }}-operator.{{ .Release.Namespace }}.svc:7443
             - --root-key-secret={{ $name }}-root-key
+            - --lease={{ $name }}-operator
+            - --lease-seconds={{ int .Values.operator.leaseSeconds }}
+            {{- if eq .Values.operator.logFormat "json" }}
+            - --log-json
+            {{- end }}
           env:
             - {name: RUST_LOG, value: {{ .Values.operator.logLevel | quote }}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}}
           ports:
             - {name: control, containerPort: 7443}
             - {name: metrics, containerPort: 8080}
           startupProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /healthz, port: metrics}
             periodSeconds: 1
             failureThreshold: 300
-          readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
-            timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
-            timeoutSeconds: 5
+            timeoutSeconds: 10
           resources: {{ toJson .Values.operator.resources }}
           {{- include "shoal.restricted" . | nindent 10 }}
+      {{- with $tls }}
+          volumeMounts:
+            - {name: etcd-tls, mountPath: /etcd-tls, readOnly: true}
+      volumes:
+        - {name: etcd-tls, secret: {secretName: {{ . | quote }}}}
+      {{- end }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "shoal.metadata" $operator | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
+  {{- $metadata | nindent 2 }}
 spec:
-  # A new operator waits only one heartbeat timeout for its agents, so they must reach it at once.
+  # A new leader waits only one heartbeat timeout for its agents, so they must reach it at once.
   publishNotReadyAddresses: true
   selector:
     {{- include "shoal.selector" $operator | nindent 4 }}
+    shoal.dev/leader: {{ $name }}-operator
   ports:
     - {name: control, port: 7443, targetPort: control}
     - {name: metrics, port: 8080, targetPort: metrics}
+{{ include "shoal.budget" $operator }}

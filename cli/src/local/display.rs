@@ -2,14 +2,14 @@
 //! on standard error. A terminal gets a live line, and anything else a line for each change.
 
 use std::io::{IsTerminal, Write};
+use std::path::Path;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use shoal_control::View;
-use shoal_core::Role;
 use shoal_crds::{Phase, TrainingJobStatus};
-use shoal_plan::{Plan, Seat};
+use shoal_plan::{NewPod, Plan, names};
 
 use crate::status::metrics;
 
@@ -123,16 +123,19 @@ impl Display {
 }
 
 impl Sinks {
-    pub fn for_pod<W: Write>(&self, (role, index): Seat, to: W) -> impl FnMut(&[u8]) + use<W> {
-        let index = if role == Role::Worker {
-            index.to_string()
-        } else {
-            format!("{} {index}", role.name())
-        };
+    pub fn for_pod<W: Write>(
+        &self,
+        pod: &NewPod,
+        folder: &Path,
+        to: W,
+    ) -> impl FnMut(&[u8]) + use<W> {
+        let index = names::seat(pod.seat);
+        let mut keep = crate::logs::file::keeper(folder, index.clone(), pod.name.clone());
         let prefix = if self.quiet { String::new() } else { format!("[{index}] ") };
         let (bar, mut write) = (self.bar.clone(), shoal_agent::output::prefixed(prefix, to));
         let mut is_drawing = false;
         move |line| {
+            keep(line);
             // A worker's own progress bar would be wiped at once, so it gets a line under this one.
             if line.ends_with(b"\r") && !bar.is_hidden() {
                 if line.len() > 1 {

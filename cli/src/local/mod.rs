@@ -108,6 +108,10 @@ async fn supervise(mut job: TrainingJob, options: &Options) -> anyhow::Result<En
     }
     let mut container = Container::of(&shoal_plan::template(&job, Role::Client));
     container.ignored.extend(has_secret.then(|| "storage.secretName".into()));
+    container.ignored.extend(job.spec.scheduling.gang.map(|_| "scheduling.gang".into()));
+    container
+        .ignored
+        .extend(job.spec.ttl_seconds_after_finished.map(|_| "ttlSecondsAfterFinished".into()));
     if !container.ignored.is_empty() {
         display.say(&format!("ignoring what needs a cluster: {}", container.ignored.join(", ")));
     }
@@ -185,7 +189,7 @@ impl Run {
         self.take_request();
         let pods = self.pods.observe().await;
         let (uid, changed) = (self.job.uid().unwrap_or_default(), self.changed.clone());
-        let roster = shoal_plan::roster(&self.job, &pods);
+        let roster = shoal_plan::roster(&self.job, &pods, Timestamp::now());
         let control = self.plane.attend(&uid, roster, move || changed.notify_one()).view();
         let seen = Seen {
             pods: &pods,
@@ -202,7 +206,11 @@ impl Run {
         }
         if let Err(error) = plan.create.iter().try_for_each(|pod| self.pods.create(&self.job, pod))
         {
-            self.refusal = Some(Refusal { message: format!("{error:#}"), is_final: true });
+            self.refusal = Some(Refusal {
+                what: "a process".into(),
+                message: format!("{error:#}"),
+                is_final: true,
+            });
         }
         self.display.show(&plan, view.as_ref());
         if self.refusal.is_none() && !(plan.create.is_empty() && plan.delete.is_empty()) {

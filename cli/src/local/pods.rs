@@ -118,8 +118,8 @@ impl Pods {
         let (stdout, stderr) =
             child.stdout.take().zip(child.stderr.take()).expect("both are piped");
         let tail = Tail::default();
-        tail.forward(Stream::Output, stdout, sinks.for_pod(new.seat, std::io::stdout()))?;
-        tail.forward(Stream::Error, stderr, sinks.for_pod(new.seat, std::io::stderr()))?;
+        tail.forward(Stream::Output, stdout, sinks.for_pod(new, folder, std::io::stdout()))?;
+        tail.forward(Stream::Error, stderr, sinks.for_pod(new, folder, std::io::stderr()))?;
         let pod = Pod {
             state: PodState::Running,
             ..Pod::new(new.name.clone(), new.seat, Timestamp::now())
@@ -173,6 +173,7 @@ impl Pods {
             pod.state = match status.success() {
                 true => PodState::Ended(None),
                 false => PodState::Crashed(Crash {
+                    cause: process::cause(status),
                     reason: process::describe(status),
                     log: tail.lines(),
                 }),

@@ -3,13 +3,12 @@ use std::process::Command;
 use shoal_e2e::cluster::{Namespace, output};
 use shoal_e2e::source;
 
-fn template(words: &str) -> String {
+fn template(words: &str) -> Result<String, String> {
     let mut helm = Command::new("helm");
     output(
         helm.args(["template", "other"]).arg(source("charts/shoal")).args(words.split_whitespace()),
         "",
     )
-    .unwrap()
 }
 
 #[test]
@@ -42,19 +41,32 @@ fn the_chart_passes_plain_kubectl_apply_under_restricted_pod_security() {
         namespace.name
     ));
     let without_crd = "-s templates/operator.yaml -s templates/etcd.yaml -s templates/rbac.yaml";
-    let manifests = template(&format!("--namespace {} {without_crd}", namespace.name));
+    let manifests = template(&format!("--namespace {} {without_crd}", namespace.name)).unwrap();
     namespace.try_kubectl("apply --dry-run=server --warnings-as-errors -f -", &manifests).unwrap();
     namespace
-        .try_kubectl("apply --dry-run=server -f -", &template("-s templates/crd.yaml"))
+        .try_kubectl("apply --dry-run=server -f -", &template("-s templates/crd.yaml").unwrap())
         .unwrap();
 }
 
 #[test]
 #[ignore = "needs a cluster"]
-fn an_external_etcd_takes_the_place_of_the_bundled_one() {
-    let manifests = template("--set etcd.endpoints={http://a:2379,http://b:2379}");
-    assert!(
-        manifests.contains("--etcd=http://a:2379,http://b:2379")
-            && !manifests.contains("StatefulSet")
-    );
+fn the_chart_renders_the_same_each_time_and_refuses_mistakes_by_name() {
+    let values = "--set image.registry=mirror.example/,image.tag=20270102,imagePullSecrets[0].name=pull,podMonitor.enabled=true,alerts.enabled=true";
+    let manifests = template(values).unwrap();
+    assert!(template(values).unwrap() == manifests && !manifests.contains("kind: Secret"));
+    for text in [
+        "--image=mirror.example/shoal:20270102",
+        "--image-pull-secrets=pull",
+        "kind: PodMonitor",
+        "#shoalnoleader",
+    ] {
+        assert!(manifests.contains(text), "{text}");
+    }
+    for (value, words) in [
+        ("etcd.replicas=2", "etcd/replicas"),
+        ("watchNamespace={a}", "watchNamespace"),
+        ("etcd.endpoints={https://a:2379}", "etcd.tlsSecretName"),
+    ] {
+        assert!(template(&format!("--set {value}")).unwrap_err().contains(words), "{value}");
+    }
 }

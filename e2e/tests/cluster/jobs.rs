@@ -183,7 +183,7 @@ fn a_refusal_by_quota_is_shown_and_tried_again() {
 }
 
 /// A small image that is not Shoal's, and has no C library.
-fn other_image() -> String {
+pub fn other_image() -> String {
     std::env::var("SHOAL_E2E_BUSYBOX_IMAGE").unwrap_or_else(|_| "busybox:1.37".into())
 }
 

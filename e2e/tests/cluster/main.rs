@@ -1,13 +1,18 @@
 //! Scenarios on a real cluster of two or more nodes. `docs/testing.md` says how to run them.
 
+mod alone;
+mod control;
 mod federated;
 mod install;
 mod jobs;
 mod monitoring;
 mod pytorch;
 mod recovery;
+mod scheduling;
 mod storage;
 mod tables;
+mod tenancy;
+mod watching;
 
 use serde_json::{Value, json};
 use shoal_e2e::cluster::{Job, Namespace};
@@ -15,6 +20,11 @@ use shoal_e2e::cluster::{Job, Namespace};
 /// A pod spec that runs `command` in Shoal's image.
 fn running(command: &[&str]) -> Value {
     json!({"containers": [{"name": "main", "command": command}]})
+}
+
+/// A pod spec that the scheduler never looks at.
+fn gated() -> Value {
+    json!({"containers": [{"command": ["sh"]}], "schedulingGates": [{"name": "shoal.dev/never"}]})
 }
 
 /// Training that outlasts any test and logs each step, with its pods spread over the nodes.

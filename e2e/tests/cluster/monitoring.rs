@@ -2,9 +2,9 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 use shoal_e2e::cluster::{Background, Namespace, output};
-use shoal_e2e::{GARBAGE, send_garbage, until};
+use shoal_e2e::{GARBAGE, send_garbage, source, until};
 
-use crate::{endless, endless_with, federating, recommending};
+use crate::{endless, endless_with, federating, recommending, running};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -53,6 +53,7 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
         &namespace,
         json!({"cohort": {"size": 3}, "privacy": {"clipNorm": 1, "noiseMultiplier": 1}}),
     );
+    namespace.submit("held", json!({"workers": {}}), crate::gated());
     // A series' first increase is invisible to rate(), so etcd is given more to do.
     namespace.shell(&job.pod_names()[0], "kill -9 -1").unwrap();
     let installed = system.get("configmap -l grafana_dashboard=1");
@@ -62,7 +63,7 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
     let panels = dashboards.iter().flat_map(|dashboard| dashboard["panels"].as_array().unwrap());
     let targets = panels.flat_map(|panel| panel["targets"].as_array().unwrap());
     let queries: Vec<_> = targets.map(|target| target["expr"].as_str().unwrap()).collect();
-    assert!(queries.len() >= 10);
+    assert!(dashboards.len() == 4 && queries.len() >= 40);
     for query in queries {
         let query = query
             .replace("$namespace", &namespace.name)
@@ -74,7 +75,24 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
     until("accuracy", || {
         values(&format!("shoal_job_metric{{{ours}, metric=\"accuracy\"}} > 0.9")).len() == 1
     });
+    let uneven = "exec shoal workload classify --epochs=10000 --pause-ms=$((RANK == 1 ? 200 : 0))";
+    namespace.submit("uneven", json!({"workers": {"replicas": 3}}), running(&["sh", "-c", uneven]));
+    let its = format!("{{{ours}, job_name=\"uneven\"}}");
+    let is_plain = format!(
+        "shoal_job_collectives_share{its} > 0.55 and shoal_job_slowest_rank_collectives_share{its} < 0.2"
+    );
+    until("the slowest rank", || {
+        values(&format!("shoal_job_slowest_rank{its} and ({is_plain})")) == [1.0]
+    });
     until("the restart", || values(&format!("sum(shoal_job_restarts_total{{{ours}}})")) == [1.0]);
+
+    let alerts = std::fs::read_to_string(source("charts/shoal/alerts.yaml")).unwrap();
+    for name in alerts
+        .split(|it: char| !it.is_alphanumeric() && it != '_')
+        .filter(|it| it.starts_with("shoal_"))
+    {
+        assert!(!values(name).is_empty(), "an alert reads {name}");
+    }
 
     namespace.kubectl("delete trainingjobs,flinstances --all");
     until("its series to go", || values(&format!("{{{ours}}}")).is_empty());
@@ -95,4 +113,22 @@ fn garbage_on_the_operators_ports_does_no_harm() {
         send_garbage(port, garbage);
     }
     assert_eq!((&job.await_training(2)["recoveries"], started()), (&0.into(), before));
+}
+
+#[test]
+#[ignore = "needs promtool"]
+fn each_alert_fires_stays_quiet_and_has_a_runbook_entry() {
+    output(
+        Command::new("promtool")
+            .args(["test", "rules"])
+            .arg(source("e2e/tests/cluster/alerts.yaml")),
+        "",
+    )
+    .unwrap();
+    let [rules, tests, runbook] =
+        ["charts/shoal/alerts.yaml", "e2e/tests/cluster/alerts.yaml", "docs/runbook.md"]
+            .map(|file| std::fs::read_to_string(source(file)).unwrap());
+    for alert in rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
+        assert!(tests.contains(alert) && runbook.contains(&format!("## {alert}\n")), "{alert}");
+    }
 }

@@ -65,7 +65,7 @@ impl Cluster {
             heartbeat_timeout: TIMEOUT,
             restarts: 0,
             ended: false,
-            pods: BTreeMap::new(),
+            ..Roster::default()
         };
         Self {
             machine: Machine::new(now, roster.clone(), Record::default()),
@@ -281,8 +281,17 @@ impl Pod {
     fn end_worker(&mut self, success: bool) {
         if let Some((_, report)) = self.worker.take().zip(self.report.as_mut()) {
             let (attempt, reason) = (self.orders.attempt, "ended".into());
-            (report.joined, report.exit) =
-                (false, Some(Exit { attempt, success, fatal: false, reason, log: Vec::new() }));
+            (report.joined, report.exit) = (
+                false,
+                Some(Exit {
+                    attempt,
+                    success,
+                    fatal: false,
+                    cause: <_>::default(),
+                    reason,
+                    log: Vec::new(),
+                }),
+            );
         }
     }
 }

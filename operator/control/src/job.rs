@@ -1,6 +1,5 @@
 //! Drives one job's [`Machine`]: decide, store, and only then announce.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -8,16 +7,21 @@ use shoal_core::{Orders, PodReport};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout_at;
 
+use crate::allowance::Allowance;
+use crate::announced::Announced;
 use crate::{Machine, Record, Roster, Store, StoreError, TableView, View, Waiting};
 
 const RETRY: Duration = Duration::from_millis(200);
+
+const LONG: Duration = Duration::from_millis(1);
 
 pub struct Job {
     uid: String,
     state: Mutex<State>,
     wake: Notify,
     /// Empty until the record is loaded, and again once the job is forgotten.
-    pub(crate) orders: watch::Sender<Option<Arc<Orders>>>,
+    pub(crate) orders: watch::Sender<Option<Announced>>,
+    pub(crate) allowance: Allowance,
 }
 
 struct State {
@@ -28,13 +32,16 @@ struct State {
 
 impl Job {
     pub(crate) fn new(uid: String, roster: Roster) -> Self {
+        let allowance = Allowance::new();
+        allowance.fit(&roster);
         let state = Mutex::new(State { roster, machine: None, store_trouble: None });
-        Self { uid, state, wake: Notify::new(), orders: watch::Sender::new(None) }
+        Self { uid, state, wake: Notify::new(), orders: watch::Sender::new(None), allowance }
     }
 
     pub fn set_roster(&self, roster: Roster) {
         let mut state = self.state.lock();
         if state.roster != roster {
+            self.allowance.fit(&roster);
             if let Some(machine) = &mut state.machine {
                 machine.set_roster(Instant::now(), roster.clone());
             }
@@ -84,6 +91,7 @@ impl Job {
         self.announce(record);
         let mut shown = None;
         loop {
+            let began = Instant::now();
             let (proposal, deadline) = self.decide();
             if let Some(proposal) = proposal {
                 let stored;
@@ -95,12 +103,17 @@ impl Job {
             let view = self.view().ok().map(|view| View {
                 step: 0,
                 goodput: None,
+                pace: None,
                 metrics: <_>::default(),
                 tables: TableView { figures: <_>::default(), ..view.tables },
                 ..view
             });
             if std::mem::replace(&mut shown, view) != shown {
                 changed();
+            }
+            // A huge job that always has news would otherwise keep its lock, and a thread, for good.
+            if began.elapsed() > LONG {
+                tokio::time::sleep(began.elapsed().min(RETRY)).await;
             }
             match deadline {
                 Some(deadline) => drop(timeout_at(deadline.into(), self.wake.notified()).await),
@@ -116,7 +129,7 @@ impl Job {
     }
 
     fn announce(&self, record: Record) {
-        let orders = Arc::new(record.orders.clone());
+        let orders = Announced::new(&record.orders, self.orders.borrow().as_ref());
         let State { machine, roster, .. } = &mut *self.state.lock();
         match machine {
             Some(machine) => machine.commit(record),

@@ -9,6 +9,8 @@
 //! The [`Machine`] decides and does no I/O. A [`Job`] drives one against a [`Store`], and the
 //! [`ControlPlane`] serves all jobs' agents over gRPC.
 
+mod allowance;
+mod announced;
 mod job;
 mod machine;
 mod plane;
@@ -22,6 +24,6 @@ pub use job::Job;
 pub use machine::Machine;
 pub use plane::ControlPlane;
 pub use record::{Failure, Ledger, Outcome, Record, TimeSpent};
-pub use roster::{Crash, PodFacts, Roster};
+pub use roster::{Action, Crash, PodFacts, Roster, Rule};
 pub use store::{FileStore, Store, StoreError, Stored};
-pub use view::{TableView, View, Waiting};
+pub use view::{Pace, TableView, View, Waiting};

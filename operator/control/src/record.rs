@@ -32,6 +32,15 @@ pub struct Ledger {
     pub last_failure: Option<Failure>,
     /// Failures since the job last got past `failed_at_step`.
     pub failures: u32,
+    /// Those that a rule has let off.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub excused: u32,
+    /// The pause after the last failure.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub backoff_seconds: u32,
+    /// How the job is to end, once its state is saved.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub verdict: Option<Outcome>,
     /// The highest step at which a failure was counted.
     pub failed_at_step: u64,
     /// A process launched before this attempt was already running at the last counted failure.
@@ -64,6 +73,13 @@ pub enum Outcome {
     Fatal,
     /// The last failure passed `maxRestarts`.
     OutOfRestarts,
+    /// The failure rule at this index says so of the last failure.
+    Ruled(usize),
+    Expired,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]

@@ -1,10 +1,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use shoal_core::Role;
+use shoal_core::{Cause, Reason, Role};
 
 /// What the planner knows of a job: its settings, and the pods that may still have processes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Roster {
     pub replicas: u32,
     pub min_replicas: u32,
@@ -15,7 +15,13 @@ pub struct Roster {
     pub settings: String,
     pub has_storage: bool,
     pub suspended: bool,
+    /// The job has passed its deadline.
+    pub expired: bool,
     pub max_restarts: u32,
+    /// The first that matches a failure says what comes of it.
+    pub rules: Vec<Rule>,
+    /// The first pause before a restart, and the longest.
+    pub backoff_seconds: (u32, u32),
     pub heartbeat_timeout: Duration,
     /// The count in the job's status, which outlasts the store.
     pub restarts: u32,
@@ -39,9 +45,32 @@ pub struct PodFacts {
 }
 
 /// The whole container died through a fault of the job's own.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Crash {
+    pub cause: Cause,
     /// Completes "The pod …".
     pub reason: String,
     pub log: Vec<String>,
+}
+
+/// An empty list matches anything.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub action: Action,
+    pub codes: Vec<i32>,
+    pub reasons: Vec<Reason>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    Fail,
+    Restart,
+    RestartForFree,
+}
+
+impl Rule {
+    pub(crate) fn matches(&self, cause: Cause) -> bool {
+        (self.codes.is_empty() || self.codes.contains(&cause.code))
+            && (self.reasons.is_empty() || self.reasons.contains(&cause.reason))
+    }
 }

@@ -7,19 +7,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures::{Stream, stream};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use prost::Message;
 use shoal_core::limits::MESSAGE_BYTES;
 use shoal_proto::control_server::{Control, ControlServer};
-use shoal_proto::{Heartbeat, Orders, required};
+use shoal_proto::{Heartbeat, KNOWN, Orders, required};
 use shoal_transport::tls;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
-use tokio_stream::wrappers::WatchStream;
-use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::announced::Announced;
 use crate::{ControlPlane, Job};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -52,14 +53,15 @@ impl ControlPlane {
         socket.set_nodelay(true)?;
         let stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket)).await??;
         let job = tls::peer_key(stream.get_ref().1).and_then(|key| self.job_with_key(&key));
-        let service = ControlServer::new(Service(job.ok_or(io::ErrorKind::NotFound)?))
-            .max_decoding_message_size(MESSAGE_BYTES);
+        let job = job.ok_or(io::ErrorKind::NotFound)?;
+        let permit = job.allowance.connect().ok_or(io::ErrorKind::QuotaExceeded)?;
+        let service = ControlServer::new(Service(job)).max_decoding_message_size(MESSAGE_BYTES);
         let connection = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(KEEP_ALIVE)
-            .max_concurrent_streams(4)
+            .max_concurrent_streams(1)
             .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
-        tokio::spawn(connection);
+        tokio::spawn(async move { (connection.await, permit) });
         Ok(())
     }
 }
@@ -79,8 +81,22 @@ impl Control for Service {
         if orders.borrow().is_none() {
             return Err(Status::unavailable("the job's record is not loaded yet"));
         }
+        let known = request.metadata().get(KNOWN).and_then(|it| it.to_str().ok()?.parse().ok());
+        self.0.allowance.spend(0).await;
         tokio::spawn(listen(self.0.clone(), request.into_inner()));
-        let orders = WatchStream::new(orders).map_while(|orders| Some(Ok((&*orders?).into())));
+        let start = (self.0.clone(), orders, known.unwrap_or(0), true);
+        let orders = stream::unfold(start, async |(job, mut orders, known, is_first)| {
+            let is_due = |it: &Option<Announced>| {
+                is_first || it.as_ref().is_none_or(|it| it.digest() != known)
+            };
+            let next = orders.wait_for(is_due).await.ok()?.as_ref()?.after(known);
+            if is_first {
+                // Whole orders cost far less than heartbeats of their size.
+                job.allowance.spend(next.encoded_len() / 16).await;
+            }
+            let known = next.digest;
+            Some((Ok(next), (job, orders, known, false)))
+        });
         Ok(Response::new(Box::pin(orders)))
     }
 }
@@ -89,7 +105,8 @@ async fn listen(job: Arc<Job>, mut heartbeats: Streaming<Heartbeat>) {
     static STREAMS: AtomicU64 = AtomicU64::new(0);
     let stream = STREAMS.fetch_add(1, Ordering::Relaxed);
     let mut name = None;
-    while let Ok(Some(Heartbeat { pod, report, remembered })) = heartbeats.message().await {
+    while let Ok(Some(heartbeat)) = heartbeats.message().await {
+        let (bytes, Heartbeat { pod, report, remembered }) = (heartbeat.encoded_len(), heartbeat);
         let pod = name.get_or_insert(pod);
         match (required(report, "report"), remembered.map(TryInto::try_into).transpose()) {
             (Ok(report), Ok(remembered)) => job.hear(pod, stream, report, remembered),
@@ -98,6 +115,7 @@ async fn listen(job: Arc<Job>, mut heartbeats: Streaming<Heartbeat>) {
                 break;
             }
         }
+        job.allowance.spend(bytes).await;
     }
     if let Some(pod) = name {
         job.hang_up(&pod, stream);

@@ -29,6 +29,20 @@ pub struct View {
     pub retired: BTreeSet<String>,
     /// Pods whose agents are connected.
     pub connected: BTreeSet<String>,
+    /// Those of them that are to stay, and whose workers have the state.
+    pub holding: BTreeSet<String>,
+    /// No process may start yet, after a failure.
+    pub is_paused: bool,
+    pub pace: Option<Pace>,
+}
+
+/// Shares of the time that go into collective calls.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pace {
+    pub mean: f64,
+    /// The rank that spends least in them is the one that the others wait for.
+    pub slowest_rank: usize,
+    pub least: f64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -54,6 +68,8 @@ pub enum Waiting {
     Server(String),
     /// The last attempt's processes have yet to stop.
     Stopping,
+    /// Failures have come one after another, and the next start is put off for so many seconds.
+    Backoff(u32),
     /// The only workers that hold the state cannot be reached.
     Donor,
     /// A new epoch's members are agreeing on its state.
@@ -78,6 +94,7 @@ impl Waiting {
             Self::Workers { .. } => "Workers",
             Self::Servers { .. } | Self::Server(_) => "Servers",
             Self::Stopping => "Restart",
+            Self::Backoff(_) => "Backoff",
             Self::Donor => "Donor",
             Self::State => "State",
             Self::Heartbeats => "Heartbeats",
@@ -101,6 +118,9 @@ impl fmt::Display for Waiting {
             }
             Self::Server(pod) => write!(f, "Waiting for the server in pod {pod} to answer"),
             Self::Stopping => f.write_str("Restarting: waiting for the old processes to stop"),
+            Self::Backoff(seconds) => {
+                write!(f, "Backing off for {seconds} s after another failure")
+            }
             Self::Donor => f.write_str("Waiting to hear from a worker that holds the state"),
             Self::State => f.write_str("Workers are agreeing on the state to go on from"),
             Self::Heartbeats => f.write_str("Waiting for the pods' heartbeats"),

@@ -1,45 +1,153 @@
 //! The control plane's [`Store`], on calls that etcd 3.4 to 3.6 all have.
+//!
+//! `PREFIX/term` has the newest leader's term, and a write succeeds only under it. `PREFIX/jobs/UID`
+//! has a job's record, gzipped, since etcd takes only 1.5 MiB at a time.
 
+use std::io::{Read, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context;
 use async_trait::async_trait;
 use etcd_client::{
-    Client, Compare, CompareOp, ConnectOptions, Error, GetOptions, KvClient, Txn, TxnOp,
+    Certificate, Client, Compare, CompareOp, ConnectOptions, Error, GetOptions, Identity, KvClient,
+    TlsOptions, Txn, TxnOp,
 };
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use parking_lot::Mutex;
 use shoal_control::{Store, StoreError, Stored};
 
+use crate::certificates::{Credentials, Source};
 use crate::metrics::Metrics;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// Keys listed in one request, which keeps its answer far below gRPC's 4 MiB.
 const PAGE: i64 = 1000;
+const RENEW_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Etcd {
-    client: KvClient,
+    endpoints: Vec<String>,
+    client: Mutex<(KvClient, Option<Credentials>)>,
     prefix: String,
+    term_key: String,
+    term: i64,
+    /// etcd is known to have this leader's term.
+    has_fenced: AtomicBool,
     metrics: Metrics,
 }
 
+/// Connects lazily, so the operator starts, and explains the wait, while etcd is down.
+async fn connect(
+    endpoints: &[String],
+    credentials: Option<Credentials>,
+) -> anyhow::Result<(KvClient, Option<Credentials>)> {
+    // etcd hangs up on clients that ping more often than every 5 s.
+    let mut options = ConnectOptions::new()
+        .with_connect_timeout(TIMEOUT)
+        .with_keep_alive(Duration::from_secs(6), TIMEOUT)
+        .with_keep_alive_while_idle(false);
+    if let Some(Credentials { authority, identity }) = &credentials {
+        let tls = TlsOptions::new().ca_certificate(Certificate::from_pem(authority));
+        let own = identity.iter().map(|(certificate, key)| Identity::from_pem(certificate, key));
+        options = options.with_tls(own.fold(tls, TlsOptions::identity));
+    }
+    let client = Client::connect(endpoints, Some(options)).await;
+    Ok((client.context("bad endpoints or certificates for etcd")?.kv_client(), credentials))
+}
+
 impl Etcd {
-    /// Connects lazily, so the operator starts, and explains the wait, while etcd is down.
-    pub async fn connect(
+    pub async fn new(
         endpoints: &[String],
+        source: &Source,
         prefix: &str,
+        term: i64,
         metrics: Metrics,
     ) -> anyhow::Result<Self> {
-        // etcd hangs up on clients that ping more often than every 5 s.
-        let options = ConnectOptions::new()
-            .with_connect_timeout(TIMEOUT)
-            .with_keep_alive(Duration::from_secs(6), TIMEOUT)
-            .with_keep_alive_while_idle(false);
-        let client =
-            Client::connect(endpoints, Some(options)).await.context("bad etcd endpoints")?;
-        Ok(Self { client: client.kv_client(), prefix: format!("{prefix}/jobs/"), metrics })
+        Ok(Self {
+            client: connect(endpoints, source.credentials(None).await?).await?.into(),
+            endpoints: endpoints.into(),
+            prefix: format!("{prefix}/jobs/"),
+            term_key: format!("{prefix}/term"),
+            has_fenced: false.into(),
+            term,
+            metrics,
+        })
+    }
+
+    /// Connects afresh whenever the certificates change, for ever.
+    pub async fn renew(&self, source: &Source) {
+        loop {
+            tokio::time::sleep(RENEW_EVERY).await;
+            let last = self.client.lock().1.clone();
+            let renew = async {
+                let new = source.credentials(last.as_ref()).await?;
+                if new != last {
+                    *self.client.lock() = connect(&self.endpoints, new).await?;
+                    tracing::info!("renewed the certificate for etcd");
+                }
+                anyhow::Ok(())
+            };
+            if let Err(error) = renew.await {
+                tracing::warn!(
+                    error = format!("{error:#}"),
+                    "cannot renew the certificate for etcd"
+                );
+            }
+        }
+    }
+
+    fn client(&self) -> KvClient {
+        self.client.lock().0.clone()
+    }
+
+    /// Shuts earlier leaders out, unless that is known to be done. It fails if a later one has come.
+    async fn fence(&self) -> Result<(), StoreError> {
+        while !self.has_fenced.load(Relaxed) {
+            let found = self.call("load", self.client().get(&*self.term_key, None)).await?;
+            let (term, version) = match found.kvs().first() {
+                Some(pair) => (pair.value_str()?.parse()?, pair.mod_revision()),
+                None => (0, 0),
+            };
+            if term > self.term {
+                return Err(format!(
+                    "etcd has the term {term} of a later leader, and this one's is {}",
+                    self.term
+                )
+                .into());
+            }
+            let claim = Txn::new()
+                .when([Compare::mod_revision(&*self.term_key, CompareOp::Equal, version)])
+                .and_then([TxnOp::put(&*self.term_key, self.term.to_string(), None)]);
+            if term == self.term || self.call("swap", self.client().txn(claim)).await?.succeeded() {
+                self.has_fenced.store(true, Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the new revision, or nothing if `condition` or the term did not hold.
+    async fn write(
+        &self,
+        name: &str,
+        condition: Option<Compare>,
+        change: TxnOp,
+    ) -> Result<Option<i64>, StoreError> {
+        self.fence().await?;
+        let leads = Compare::value(&*self.term_key, CompareOp::Equal, self.term.to_string());
+        let write = Txn::new()
+            .when(Vec::from_iter([leads].into_iter().chain(condition)))
+            .and_then([change]);
+        let answer = self.call(name, self.client().txn(write)).await?;
+        // etcd may have been wiped, or have a later leader.
+        self.has_fenced.fetch_and(answer.succeeded(), Relaxed);
+        Ok(answer.header().map(|header| header.revision()).filter(|_| answer.succeeded()))
     }
 
     pub async fn remove(&self, uid: &str) -> Result<(), StoreError> {
-        self.call("remove", self.client.clone().delete(self.key(uid), None)).await.map(drop)
+        let removed = self.write("remove", None, TxnOp::delete(self.key(uid), None)).await?;
+        removed.map(drop).ok_or("etcd has lost the term".into())
     }
 
     /// The jobs that have records.
@@ -48,7 +156,7 @@ impl Etcd {
         loop {
             let options =
                 GetOptions::new().with_range(self.key("\x7f")).with_keys_only().with_limit(PAGE);
-            let page = self.call("list", self.client.clone().get(from, Some(options))).await?;
+            let page = self.call("list", self.client().get(from, Some(options))).await?;
             let keys = page.kvs().iter().filter_map(|pair| pair.key_str().ok());
             uids.extend(keys.filter_map(|key| key.strip_prefix(&self.prefix)).map(String::from));
             match uids.last().filter(|_| page.more()) {
@@ -82,11 +190,12 @@ impl Etcd {
 #[async_trait]
 impl Store for Etcd {
     async fn load(&self, uid: &str) -> Result<Option<Stored>, StoreError> {
-        let answer = self.call("load", self.client.clone().get(self.key(uid), None)).await?;
-        Ok(answer
-            .kvs()
-            .first()
-            .map(|pair| Stored { bytes: pair.value().into(), version: pair.mod_revision() }))
+        self.fence().await?;
+        let answer = self.call("load", self.client().get(self.key(uid), None)).await?;
+        let Some(pair) = answer.kvs().first() else { return Ok(None) };
+        let mut bytes = Vec::new();
+        GzDecoder::new(pair.value()).read_to_end(&mut bytes)?;
+        Ok(Some(Stored { bytes, version: pair.mod_revision() }))
     }
 
     async fn swap(
@@ -96,10 +205,40 @@ impl Store for Etcd {
         bytes: Vec<u8>,
     ) -> Result<Option<i64>, StoreError> {
         // An absent key compares as revision 0.
-        let swap = Txn::new()
-            .when([Compare::mod_revision(self.key(uid), CompareOp::Equal, version)])
-            .and_then([TxnOp::put(self.key(uid), bytes, None)]);
-        let answer = self.call("swap", self.client.clone().txn(swap)).await?;
-        Ok(answer.header().map(|header| header.revision()).filter(|_| answer.succeeded()))
+        let is_unchanged = Compare::mod_revision(self.key(uid), CompareOp::Equal, version);
+        self.write("swap", Some(is_unchanged), TxnOp::put(self.key(uid), packed(&bytes)?, None))
+            .await
+    }
+}
+
+fn packed(bytes: &[u8]) -> std::io::Result<Vec<u8>> {
+    let level = if bytes.len() < 1 << 20 { Compression::fast() } else { Compression::new(3) };
+    let mut packed = GzEncoder::new(Vec::new(), level);
+    packed.write_all(bytes).and_then(|()| packed.finish())
+}
+
+#[cfg(test)]
+mod tests {
+    use shoal_core::{Contact, Gang, Member, MemoryAddress, WorkerId, limits, mix};
+
+    #[test]
+    fn the_record_of_the_largest_job_fits_in_one_request() {
+        let mut record = shoal_control::Record::default();
+        let member = |number: u64| {
+            let (pod, luck) = (number / 2, mix(number + 1));
+            let address = (((mix(pod) as u32 >> 8) | 10 << 24).to_be_bytes(), luck as u16).into();
+            let memory = MemoryAddress { host: mix(!pod), pid: 9, fd: 9 };
+            let pod = format!("{}-{pod}-{:05x}", "a".repeat(50), mix(pod) >> 44);
+            Member { id: WorkerId(mix(luck)), pod, contact: Contact { address, memory } }
+        };
+        let (orders, members) =
+            (&mut record.orders, Vec::from_iter((0..limits::WORKERS.into()).map(member)));
+        orders.holders = members.iter().map(|it| (it.id, it.pod.clone())).collect();
+        orders.dismissed = members.iter().map(|it| it.pod.clone()).collect();
+        orders.gang =
+            Some(Gang { pods: orders.dismissed.clone(), master: members[0].contact.address });
+        orders.membership.members = members;
+        let size = super::packed(&record.encode()).unwrap().len();
+        assert!(size < 1450 << 10, "{size}");
     }
 }

@@ -13,7 +13,6 @@ use crate::{Pod, PodState, Seat, names, render};
 
 /// The servers' in their pods.
 pub const PORT: u16 = 8443;
-const INSTANCE_LABEL: &str = "shoal.dev/instance";
 /// How old a client's pod that has crashed must be to be replaced: before the first iteration, and after.
 const SHORTEST_LIVES: [SignedDuration; 2] =
     [SignedDuration::from_secs(30), SignedDuration::from_secs(2)];
@@ -30,7 +29,8 @@ pub fn settings(job: &TrainingJob) -> String {
         seats(Role::Client).chain(seats(Role::Owner)).map(Federation::client_name).collect();
     (settings["authority"], settings["port"], settings["suspend"]) =
         (json!(authority), json!(port), job.spec.suspend.into());
-    for field in ["servers", "storage", "clients", "template", "expose"] {
+    for field in ["servers", "storage", "clients", "template", "expose", "ttlSecondsAfterFinished"]
+    {
         settings[field].take();
     }
     settings.pointer_mut("/hybrid/template").map(Value::take);
@@ -53,8 +53,7 @@ pub(crate) fn server_template(job: &TrainingJob, federation: &Federation) -> Pod
 }
 
 /// Lets the Service find a server's pod, once that has joined the others.
-pub(crate) fn publish(job: &TrainingJob, pod: &mut Value, main: &mut Value) {
-    set(pod, &["metadata", "labels", INSTANCE_LABEL], job.uid());
+pub(crate) fn publish(job: &TrainingJob, main: &mut Value) {
     prepend(main, &["ports"], [json!({"name": "clients", "containerPort": PORT})]);
     default(main, &["readinessProbe"], json!({"tcpSocket": {"port": PORT}, "periodSeconds": 1}));
     // It makes a relative spec.model.uri a path on the volume.
@@ -63,17 +62,17 @@ pub(crate) fn publish(job: &TrainingJob, pod: &mut Value, main: &mut Value) {
     }
 }
 
-pub fn service(job: &TrainingJob) -> Value {
-    let expose = job.spec.federation.as_ref().and_then(|it| it.spec.expose.as_ref());
+pub fn service(job: &TrainingJob) -> Option<Value> {
+    let expose = job.spec.federation.as_ref()?.spec.expose.as_ref();
     let mut service = json!({"apiVersion": "v1", "kind": "Service", "spec": {
         "type": expose.map_or(ServiceType::ClusterIP, |expose| expose.kind),
-        "selector": {INSTANCE_LABEL: job.uid()},
+        "selector": {names::UID_LABEL: job.uid(), names::ROLE_LABEL: Role::Worker.name()},
         "ports": [{"name": "clients", "port": 443, "targetPort": PORT, "protocol": "TCP"}],
     }});
     service["metadata"]["annotations"] =
         json!(expose.map(|it| it.annotations.clone()).unwrap_or_default());
     render::adopt(&mut service, job, &names::service(job));
-    service
+    Some(service)
 }
 
 /// The Service's, within the cluster.

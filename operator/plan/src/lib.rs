@@ -5,15 +5,20 @@
 //! pods ─▶ roster() ─▶ control plane ─▶ View ─▶ plan() ─▶ pods to create and delete, status, events
 //! ```
 
+mod clock;
 mod edit;
 pub mod federation;
+pub mod guards;
+mod kueue;
 pub mod names;
 mod observe;
 mod plan;
 pub mod render;
+pub mod scheduling;
 mod servers;
 mod status;
 
+pub use kueue::Group;
 pub use observe::{Pod, PodState, Seat};
 pub use plan::{NewPod, Plan, Refusal, Seen, needs_control, plan, roster, template_mistake};
 pub use servers::template;

@@ -9,6 +9,9 @@ use crate::Seat;
 pub const JOB_LABEL: &str = "shoal.dev/job";
 pub const ROLE_LABEL: &str = "shoal.dev/role";
 pub const INDEX_LABEL: &str = "shoal.dev/index";
+pub const POD_LABEL: &str = "shoal.dev/pod";
+/// The job's.
+pub const UID_LABEL: &str = "shoal.dev/uid";
 /// The nodes that a pod was made to keep off, with commas between them.
 pub const AVOIDS: &str = "shoal.dev/avoids";
 /// The longest label value, and the longest host name.
@@ -23,6 +26,11 @@ pub fn pod(job: &TrainingJob, (role, index): Seat, nonce: &str) -> String {
     let unique = digest(&format!("{} {index} {nonce}", job.uid().unwrap_or_default()));
     let role = if role == Role::Worker { String::new() } else { format!("-{}", role.name()) };
     with_suffix(job, &format!("{role}-{index}-{}", &unique[..5]))
+}
+
+/// What a pod's lines are shown after.
+pub fn seat((role, index): Seat) -> String {
+    if role == Role::Worker { index.to_string() } else { format!("{} {index}", role.name()) }
 }
 
 pub fn visitor(job: &TrainingJob, nonce: &str) -> String {
@@ -41,7 +49,16 @@ pub fn secret(job: &TrainingJob, public_key: &str) -> String {
 
 /// The Secret that `shoal enroll` reads.
 pub fn authority(job: &TrainingJob) -> String {
-    with_suffix(job, &format!("-authority-{}", &digest(&job.uid().unwrap_or_default())[..10]))
+    own(job, "-authority")
+}
+
+/// For an object that neither an earlier job of this name nor one of the other kind may share.
+pub fn own(job: &TrainingJob, what: &str) -> String {
+    with_suffix(job, &format!("{what}-{}", &digest(&job.uid().unwrap_or_default())[..10]))
+}
+
+pub fn group(job: &TrainingJob, nonce: &str) -> String {
+    own(job, &format!("-{}", &digest(nonce)[..5]))
 }
 
 /// A Service's name must begin with a letter.

@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::{self as k8s, ContainerStateTerminated, ContainerStatus};
 use k8s_openapi::jiff::Timestamp;
 use shoal_control::Crash;
-use shoal_core::Role;
+use shoal_core::env::REPLACE_ME;
 use shoal_core::limits::LOG_LINES;
+use shoal_core::{Cause, Reason, Role};
 
+use crate::kueue::{Group, Place};
 use crate::names::{AVOIDS, INDEX_LABEL, ROLE_LABEL};
 
 /// A place in a job, which one pod after another fills.
@@ -28,6 +30,9 @@ pub struct Pod {
     /// Containers other than the main one are running.
     pub has_sidecars: bool,
     pub state: PodState,
+    /// What keeps it from the scheduler.
+    pub gate: Option<String>,
+    pub place: Option<Place>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -55,7 +60,14 @@ impl Pod {
             doubted: false,
             has_sidecars: false,
             state,
+            gate: None,
+            place: None,
         }
+    }
+
+    #[must_use]
+    pub fn within(self, group: Option<Group>) -> Self {
+        Self { place: group.map(Place::new), ..self }
     }
 
     /// Nothing if it has no seat in a job.
@@ -72,7 +84,17 @@ impl Pod {
         let role = Role::named(pod.metadata.labels.as_ref()?.get(ROLE_LABEL)?);
         let has_succeeded =
             main.first().and_then(|main| ending(main)).is_some_and(|end| end.exit_code == 0);
+        let gate = spec.scheduling_gates.iter().flatten().next().map(|gate| gate.name.clone());
+        let place = Place::of(pod);
         let state = match state(&status, main.first().copied()) {
+            PodState::Pending(_) if let Some(gate) = &gate => {
+                PodState::Pending(Some(format!("waits to be admitted, at the gate {gate}")))
+            }
+            PodState::Crashed(crash)
+                if place.is_some() && crash.cause == Cause::of_code(REPLACE_ME.into()) =>
+            {
+                PodState::Ended(None)
+            }
             PodState::Ended(None) if role.is_client() && !has_succeeded => {
                 PodState::Ended(Some("was lost".into()))
             }
@@ -91,6 +113,8 @@ impl Pod {
             has_sidecars: spec.active_deadline_seconds != Some(1)
                 && sidecars.into_iter().any(is_running),
             state,
+            gate,
+            place,
         })
     }
 
@@ -135,15 +159,19 @@ fn state(status: &k8s::PodStatus, main: Option<&ContainerStatus>) -> PodState {
 }
 
 fn crash(container: &str, end: &ContainerStateTerminated) -> Crash {
+    let mut cause = Cause::of_code(end.exit_code);
     let reason = match end.reason.as_deref() {
-        Some("OOMKilled") => "ran out of memory".into(),
+        Some("OOMKilled") => {
+            cause.reason = Reason::OutOfMemory;
+            "ran out of memory".into()
+        }
         Some("StartError") => "could not start".into(),
         _ => format!("exited with code {}", end.exit_code),
     };
     let lines: Vec<_> =
         end.message.iter().flat_map(|text| text.lines()).map(String::from).collect();
     let log = lines[lines.len().saturating_sub(LOG_LINES)..].to_vec();
-    Crash { reason: format!("{reason} in container {container}"), log }
+    Crash { reason: format!("{reason} in container {container}"), log, cause }
 }
 
 fn obstacle(status: &k8s::PodStatus) -> Option<String> {

@@ -2,12 +2,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
-use shoal_control::{PodFacts, Roster, View, Waiting};
-use shoal_core::{Role, torchrun};
-use shoal_crds::{Phase, TrainingJob, TrainingJobStatus};
+use shoal_control::{Action, PodFacts, Roster, Rule, View, Waiting};
+use shoal_core::{Role, limits, torchrun};
+use shoal_crds::{FailureAction, FailureRule, Phase, TrainingJob, TrainingJobStatus};
 
+use crate::render::Image;
 use crate::status::{self, Event};
-use crate::{Pod, PodState, Seat, federation, names};
+use crate::{Group, Pod, PodState, Seat, clock, federation, kueue, names};
 
 /// A pod that the cluster ends sooner than this keeps its place until then, so that a node which
 /// rejects every pod is not flooded with them.
@@ -20,12 +21,14 @@ pub struct Seen<'a> {
     /// The last attempt to create a pod was refused, and it is too soon for another.
     pub refusal: Option<Refusal>,
     /// Shoal's own, on a cluster.
-    pub image: Option<&'a str>,
+    pub image: Option<&'a Image>,
     pub now: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal {
+    /// Such as "a pod".
+    pub what: String,
     pub message: String,
     /// The template itself is wrong, so trying again cannot help.
     pub is_final: bool,
@@ -40,6 +43,8 @@ pub struct Plan {
     pub status: TrainingJobStatus,
     /// To publish once the status is written.
     pub events: Vec<Event>,
+    /// When the job itself is to be deleted.
+    pub end_of_life: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +53,7 @@ pub struct NewPod {
     pub seat: Seat,
     /// Nodes that have just lost pods. Kubernetes goes on scheduling to a dead node for a while.
     pub avoid: BTreeSet<String>,
+    pub group: Option<Group>,
 }
 
 /// Whether any agent may still need the control plane.
@@ -58,6 +64,9 @@ pub fn needs_control(job: &TrainingJob, pods: &[Pod]) -> bool {
 /// A mistake that the API server lets through.
 pub fn template_mistake(job: &TrainingJob) -> Option<String> {
     let workers = &job.spec.workers;
+    if workers.pods() * workers.processes() > limits::WORKERS {
+        return Some(format!("its GPUs make more than {} processes in all", limits::WORKERS));
+    }
     let conflict =
         torchrun::check(&workers.template.command(), workers.replicas(), workers.processes());
     conflict
@@ -65,7 +74,7 @@ pub fn template_mistake(job: &TrainingJob) -> Option<String> {
         .map(|conflict| format!("spec.workers.template.spec.containers[0].command: {conflict}"))
 }
 
-pub fn roster(job: &TrainingJob, pods: &[Pod]) -> Roster {
+pub fn roster(job: &TrainingJob, pods: &[Pod], now: Timestamp) -> Roster {
     let (workers, policy) = (&job.spec.workers, &job.spec.failure_policy);
     let facts = |pod: &Pod| PodFacts {
         role: pod.role,
@@ -75,6 +84,15 @@ pub fn roster(job: &TrainingJob, pods: &[Pod]) -> Roster {
         leaving: pod.deleting || pod.index >= count(job, pod.role),
         doubted: pod.doubted,
         crash: if let PodState::Crashed(crash) = &pod.state { Some(crash.clone()) } else { None },
+    };
+    let rule = |rule: &FailureRule| Rule {
+        action: match rule.action {
+            FailureAction::Fail => Action::Fail,
+            FailureAction::Restart => Action::Restart,
+            FailureAction::RestartForFree => Action::RestartForFree,
+        },
+        codes: rule.exit_codes.clone(),
+        reasons: rule.reasons.clone(),
     };
     let present =
         pods.iter().filter(|pod| !matches!(pod.state, PodState::Ended(_)) && !pod.role.is_client());
@@ -86,7 +104,13 @@ pub fn roster(job: &TrainingJob, pods: &[Pod]) -> Roster {
         copies: job.spec.embedding.as_ref().map_or(0, |it| it.copies.unsigned_abs()),
         settings: federation::settings(job),
         has_storage: job.spec.storage.is_some(),
-        suspended: job.spec.suspend,
+        suspended: job.is_suspended(),
+        expired: clock::has_expired(job, now),
+        rules: policy.rules.iter().map(rule).collect(),
+        backoff_seconds: (
+            policy.backoff_seconds.unsigned_abs(),
+            policy.max_backoff_seconds.unsigned_abs(),
+        ),
         max_restarts: policy.max_restarts.unsigned_abs(),
         heartbeat_timeout: Duration::from_secs(
             policy.heartbeat_timeout_seconds.unsigned_abs().into(),
@@ -101,8 +125,14 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
     let (placed, surplus) = place(job, seen);
     let status = status::next(job, seen, &placed);
     let events = status::events(job.status.as_ref(), &status);
-    let mut plan =
-        Plan { create: Vec::new(), delete: Vec::new(), stop: Vec::new(), status, events };
+    let mut plan = Plan {
+        create: Vec::new(),
+        delete: Vec::new(),
+        stop: Vec::new(),
+        status,
+        events,
+        end_of_life: clock::end_of_life(job),
+    };
     let names = |keep: &dyn Fn(&Pod) -> bool| {
         seen.pods
             .iter()
@@ -120,7 +150,7 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
             _ => false,
         });
         plan.stop = names(&|pod| pod.has_stopped() && pod.has_sidecars);
-    } else if seen.control.is_ok()
+    } else if let Ok(view) = &seen.control
         && !plan.status.phase.is_final()
         && job.metadata.deletion_timestamp.is_none()
     {
@@ -129,10 +159,21 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
         let seats = Role::ALL.map(|role| (0..count(job, role)).map(move |index| (role, index)));
         plan.create = (seats.into_iter().flatten())
             .filter(|seat| {
-                !job.spec.suspend && !placed.contains_key(seat) && seen.refusal.is_none()
+                !job.is_suspended()
+                    && !view.is_paused
+                    && !placed.contains_key(seat)
+                    && seen.refusal.is_none()
             })
-            .map(|seat| NewPod { name: names::pod(job, seat, &nonce), seat, avoid: avoid.clone() })
+            .map(|seat| NewPod {
+                name: names::pod(job, seat, &nonce),
+                seat,
+                avoid: avoid.clone(),
+                group: None,
+            })
             .collect();
+        if kueue::queue(job).is_some() {
+            kueue::admit(job, seen.pods, &view.ledger.lost, &nonce, &mut plan.create);
+        }
     }
     plan
 }
@@ -170,7 +211,11 @@ fn place<'a>(
         let stranded = matches!(pod.state, PodState::Pending(_))
             && match &pod.node {
                 Some(node) => lost.contains(node),
-                None => !pod.avoids.is_subset(&lost) && pod.state != PodState::Pending(None),
+                None => {
+                    !pod.avoids.is_subset(&lost)
+                        && pod.state != PodState::Pending(None)
+                        && pod.gate.is_none()
+                }
             };
         if pod.deleting || retired || ended || unwanted || stranded {
             surplus.insert(&pod.name);

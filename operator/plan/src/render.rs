@@ -12,7 +12,7 @@ use shoal_core::env::{
 use shoal_crds::TrainingJob;
 
 use crate::edit::{default, entry, prepend, set};
-use crate::{NewPod, federation, names};
+use crate::{NewPod, federation, kueue, names, scheduling};
 
 /// Selects every pod that Shoal made.
 pub const MANAGED: (&str, &str) = ("app.kubernetes.io/managed-by", "shoal");
@@ -27,9 +27,16 @@ pub const KEY_FIELD: &str = "key";
 /// What an installation of Shoal adds to every pod.
 #[derive(Clone, Debug)]
 pub struct Site {
-    pub image: String,
+    pub image: Image,
     pub pull_policy: String,
     pub control: ControlAddress,
+}
+
+/// Shoal's own.
+#[derive(Clone, Debug)]
+pub struct Image {
+    pub name: String,
+    pub pull_secrets: Vec<String>,
 }
 
 /// A pod's folders, as its processes see them.
@@ -140,18 +147,23 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
     adopt(&mut pod, job, &new.name);
     set(&mut pod, &["metadata", "labels", names::INDEX_LABEL], index.to_string());
     set(&mut pod, &["metadata", "labels", names::ROLE_LABEL], role.name());
+    set(&mut pod, &["metadata", "labels", names::POD_LABEL], &*new.name);
+    set(&mut pod, &["metadata", "labels", names::UID_LABEL], job.uid());
+    kueue::label(job, new, &mut pod);
+    scheduling::enlist(job, role, &mut pod);
+    keep_out_of_meshes(&mut pod);
 
     let mut main = template.main().clone();
-    let own_image = template.image().is_none_or(|image| image == site.image);
+    let own_image = template.image().is_none_or(|image| image == site.image.name);
     let in_own_image = json!({
-        "image": site.image,
+        "image": site.image.name,
         "imagePullPolicy": site.pull_policy,
         "securityContext": restricted(job),
     });
     let scratch = json!({"name": "shoal", "mountPath": SCRATCH});
     let agent = if own_image { AGENT_IN_IMAGE.into() } else { format!("{SCRATCH}/shoal-agent") };
     if own_image {
-        set(&mut main, &["image"], &*site.image);
+        set(&mut main, &["image"], &*site.image.name);
         default(&mut main, &["imagePullPolicy"], in_own_image["imagePullPolicy"].clone());
         default(&mut main, &["securityContext"], in_own_image["securityContext"].clone());
     } else if !role.is_client() {
@@ -161,6 +173,9 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
         installer["volumeMounts"] = json!([scratch]);
         installer["resources"] = installer_resources(&main["resources"]);
         prepend(&mut pod, &["spec", "initContainers"], [installer]);
+    }
+    if own_image || !role.is_client() {
+        add_pull_secrets(&mut pod, &site.image);
     }
     if role.is_client() {
         default(&mut main, &["command"], json!(["shoal"]));
@@ -177,7 +192,7 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
         attach_storage(job, &mut pod, &mut main, own_image && role == Role::Worker);
     }
     if job.spec.federation.is_some() && role == Role::Worker {
-        federation::publish(job, &mut pod, &mut main);
+        federation::publish(job, &mut main);
     }
     // A container's own /dev/shm holds 64 MiB, which PyTorch's data loaders soon fill.
     let mounts = main["volumeMounts"].as_array().into_iter().flatten();
@@ -213,11 +228,11 @@ pub fn pod(job: &TrainingJob, new: &NewPod, site: &Site, secret: &str) -> Value 
 }
 
 /// A pod in Shoal's `image` that has the job's storage and only waits, for `shoal export` to run in.
-pub fn visitor(job: &TrainingJob, image: &str, name: &str) -> Value {
+pub fn visitor(job: &TrainingJob, image: &Image, name: &str) -> Value {
     let theirs = &job.spec.workers.template.0["spec"];
     let mut main = json!({
         "name": "main",
-        "image": image,
+        "image": image.name,
         "command": ["sh", "-c", "read never"],
         "stdin": true,
         "securityContext": restricted(job),
@@ -245,7 +260,32 @@ pub fn visitor(job: &TrainingJob, image: &str, name: &str) -> Value {
     attach_storage(job, &mut pod, &mut main, false);
     pod["spec"]["containers"] = json!([main]);
     pod["metadata"] = json!({"name": name, "namespace": job.namespace()});
+    add_pull_secrets(&mut pod, image);
+    keep_out_of_meshes(&mut pod);
     pod
+}
+
+fn add_pull_secrets(pod: &mut Value, image: &Image) {
+    for secret in image.pull_secrets.iter().map(|name| json!({"name": name})) {
+        if !pod["spec"]["imagePullSecrets"].as_array().is_some_and(|all| all.contains(&secret)) {
+            prepend(pod, &["spec", "imagePullSecrets"], [secret]);
+        }
+    }
+}
+
+/// A proxy would slow every collective, and its sidecar would never exit. The template's word stands.
+fn keep_out_of_meshes(pod: &mut Value) {
+    for (kind, name, value) in [
+        ("labels", "sidecar.istio.io/inject", "false"),
+        ("labels", "istio.io/dataplane-mode", "none"),
+        ("labels", "kuma.io/sidecar-injection", "disabled"),
+        ("annotations", "linkerd.io/inject", "disabled"),
+        ("annotations", "consul.hashicorp.com/connect-inject", "false"),
+    ] {
+        if pod["metadata"]["annotations"][name].is_null() {
+            default(pod, &["metadata", kind, name], value);
+        }
+    }
 }
 
 fn restricted(job: &TrainingJob) -> Value {
@@ -321,7 +361,11 @@ fn agent_env(job: &TrainingJob, pod: &NewPod, site: &Site, secret: &str) -> Vec<
         json!({"name": env::POD_IP, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}),
         json!({"name": if is_client { env::CREDENTIALS } else { env::KEY }, "valueFrom": {"secretKeyRef": {"name": secret, "key": KEY_FIELD}}}),
     ];
-    plain.chain(referred).collect()
+    let keeps_place = pod.group.is_some() && pod.seat.0 == Role::Worker;
+    plain
+        .chain(referred)
+        .chain(keeps_place.then(|| json!({"name": env::KEEPS_PLACE, "value": "1"})))
+        .collect()
 }
 
 /// Names an object, labels it and makes the job its owner.

@@ -9,7 +9,9 @@ use shoal_control::{Failure, Outcome, View, Waiting};
 use shoal_core::Role;
 use shoal_crds::{LastCheckpoint, LastFailure, Phase, TrainingJob, TrainingJobStatus};
 
-use crate::{Pod, PodState, Seat, Seen, federation, names, servers, template_mistake};
+use crate::{
+    Pod, PodState, Seat, Seen, clock, federation, guards, names, servers, template_mistake,
+};
 
 /// Progress alone rewrites the status no more often than this.
 pub const PROGRESS_EVERY: Duration = Duration::from_secs(2);
@@ -40,7 +42,11 @@ pub(crate) fn next(
     let now = whole_seconds(seen.now);
     let mut status = TrainingJobStatus {
         replicas: (placed.range(..(Role::Server, 0)).count() as i32).min(job.spec.workers.replicas),
-        shoal_image: seen.image.map(Into::into),
+        shoal_image: seen.image.map(|image| image.name.clone()),
+        shoal_image_pull_secrets: seen
+            .image
+            .map(|image| image.pull_secrets.clone())
+            .unwrap_or_default(),
         observed_generation: job.metadata.generation.unwrap_or_default(),
         selector: format!(
             "{}={},{}={}",
@@ -54,11 +60,13 @@ pub(crate) fn next(
     if let Ok(view @ View { listening: false, .. }) = &seen.control {
         copy_figures(&mut status, view, &now);
         status.embedding = servers::status(job, &view.tables);
+        status.disruption_budgets = guards::budgets(job, seen.pods, view);
         if job.spec.federation.is_some() {
             status.rounds =
                 serde_json::from_str(&view.note).ok().or(status.rounds).or(Some(<_>::default()));
         }
     }
+    clock::wind(&mut status, job, seen, &now);
     describe(&mut status, job, seen, placed);
     stamp(&mut status, &now);
     let without_progress = TrainingJobStatus {
@@ -107,7 +115,8 @@ fn stamp(status: &mut TrainingJobStatus, now: &Time) {
     }
     if status.phase.is_final() {
         (status.completion_time, status.ready_workers, status.replicas) = (Some(now.clone()), 0, 0);
-        status.ready_standbys = 0;
+        (status.ready_standbys, status.disruption_budgets) = Default::default();
+        (status.retry_time, status.waiting_since) = (None, None);
         status.embedding.iter_mut().for_each(|it| it.ready_servers = 0);
     }
     if let (Some(rounds), Phase::Suspended | Phase::Failed) = (&mut status.rounds, status.phase) {
@@ -164,7 +173,8 @@ fn describe(
     let starting =
         (status.phase == Phase::Pending).then_some(Waiting::Workers { have, need: replicas });
     let waiting = waiting.or(starting);
-    let is_suspended = job.spec.suspend && (placed.is_empty() || waiting == Some(Waiting::Resume));
+    let is_suspended = (job.spec.suspend || (job.is_suspended() && status.retry_time.is_some()))
+        && (placed.is_empty() || waiting == Some(Waiting::Resume));
     let activity = status.rounds.as_ref().map(|it| it.activity.clone()).filter(|it| !it.is_empty());
     let mistake = mistake
         .map(|it| format!("The pod template is invalid: {it}"))
@@ -179,6 +189,12 @@ fn describe(
                 step => format!("Finished after {step} steps"),
             });
         }
+        (Some(Outcome::Expired), _) => {
+            let seconds = job.spec.active_deadline_seconds.map(|it| format!(" ({it})"));
+            status.phase = Phase::Failed;
+            status.message =
+                format!("The job has passed activeDeadlineSeconds{}", seconds.unwrap_or_default());
+        }
         (Some(outcome), _) => {
             status.phase = Phase::Failed;
             status.message =
@@ -188,6 +204,9 @@ fn describe(
                     ", and maxRestarts ({}) is spent",
                     job.spec.failure_policy.max_restarts
                 );
+            }
+            if let Outcome::Ruled(at) = outcome {
+                status.message += &format!(", and failurePolicy.rules[{at}] says to fail");
             }
             if let Some(line) = status.last_failure.as_ref().and_then(|failure| failure.log.last())
             {
@@ -199,6 +218,10 @@ fn describe(
             (status.phase, status.ready_workers) = (Phase::Suspended, 0);
             status.message = match (waiting, &status.last_checkpoint) {
                 (Some(Waiting::Resume), _) => Waiting::Resume.to_string(),
+                _ if let Some(time) = &status.retry_time => format!(
+                    "Freed its pods, having had too few workers for maxWaitSeconds. It tries again at {}",
+                    time.0
+                ),
                 _ if let Some(rounds) = &status.rounds => {
                     format!("Suspended after iteration {}", rounds.iteration)
                 }
@@ -234,7 +257,7 @@ fn describe(
 /// Why a pod is missing, if anything is known.
 fn obstacle(seen: &Seen<'_>, placed: &BTreeMap<Seat, &Pod>) -> Option<String> {
     if let Some(refusal) = &seen.refusal {
-        return Some(format!("Cannot create a pod: {}", refusal.message));
+        return Some(format!("Cannot create {}: {}", refusal.what, refusal.message));
     }
     let is_unheard = |pod: &Pod| {
         let connected = seen.control.as_ref().map(|view| view.connected.contains(&pod.name));

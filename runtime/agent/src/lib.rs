@@ -5,9 +5,10 @@
 //! the control plane and those workers that join.
 
 mod door;
+mod memory;
 pub mod output;
 pub mod process;
-mod stack;
+pub mod stack;
 mod supervisor;
 mod worker;
 

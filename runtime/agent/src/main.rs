@@ -10,10 +10,14 @@ fn main() -> anyhow::Result<ExitCode> {
     let mut arguments = std::env::args().skip(1);
     match (arguments.next().as_deref(), arguments.next()) {
         (Some("install"), Some(to)) => install(Path::new(&to)).map(|()| ExitCode::SUCCESS),
+        (Some("stacks"), Some(uid)) => {
+            print!("{}", shoal_agent::stack::of_job(&uid));
+            Ok(ExitCode::SUCCESS)
+        }
         (Some("--"), Some(program)) => {
             shoal_agent::run([program].into_iter().chain(arguments).collect()).map(ExitCode::from)
         }
-        _ => bail!("usage: shoal-agent install FILE | shoal-agent -- COMMAND..."),
+        _ => bail!("usage: shoal-agent install FILE | stacks JOB_UID | -- COMMAND..."),
     }
 }
 

@@ -6,6 +6,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 
 use rustix::process::{self as sys, Pid, Signal, WaitOptions};
+use shoal_core::Cause;
 
 /// Makes this process the parent of any descendant that loses its own.
 pub fn adopt_orphans() -> io::Result<()> {
@@ -63,6 +64,10 @@ pub fn describe(status: ExitStatus) -> String {
         Some(code) => format!("exited with code {code}"),
         None => format!("was killed by {}", status.to_string().replace(':', "")),
     }
+}
+
+pub fn cause(status: ExitStatus) -> Cause {
+    Cause::of_code(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or_default())
 }
 
 fn parentage(entry: std::fs::DirEntry) -> Option<(Pid, Pid)> {

@@ -220,7 +220,7 @@ impl Supervisor {
             }
         }
         let still_stopping = self.slots.iter().flatten().any(Worker::is_retired);
-        if winding_up || !(is_elastic || (in_gang && !still_stopping)) {
+        if winding_up || orders.paused || !(is_elastic || (in_gang && !still_stopping)) {
             return Ok(());
         }
         for slot in 0..self.slots.len() {
@@ -297,7 +297,9 @@ impl Supervisor {
     }
 
     async fn finish(mut self) -> u8 {
-        let mut code = 0;
+        let is_surplus = self.orders.ended || (1..=self.pod.index).contains(&self.orders.replicas);
+        let keeps_place = std::env::var_os(env::KEEPS_PLACE).is_some() && !is_surplus;
+        let mut code = if keeps_place { env::REPLACE_ME } else { 0 };
         for slot in 0..self.slots.len() {
             let exit = self.slots[slot].as_ref().and_then(|worker| worker.report.exit.as_ref());
             if let Some(exit) = exit.filter(|exit| !exit.success && self.orders.ended) {

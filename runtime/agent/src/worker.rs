@@ -5,16 +5,20 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
-use shoal_core::env::{FATAL_EXIT, PodSettings};
-use shoal_core::{Exit, Role, WorkerReport, WorkerStatus, limits};
+use shoal_core::env::{FATAL_EXIT, KEY, PodSettings};
+use shoal_core::{Cause, Exit, Reason, Role, WorkerReport, WorkerStatus, limits};
 
 use crate::output::{Stream, Tail, prefixed};
-use crate::{process, stack};
+use crate::{memory, process, stack};
 
 /// How long a process that was asked to stop has before it is killed. It is torchrun's figure.
 const GRACE: Duration = Duration::from_secs(30);
 /// How long a hung process has to write its stack.
 const STACK_WITHIN: Duration = Duration::from_millis(300);
+
+/// The variables that Shoal fills from Secrets.
+const SECRETS: [&str; 3] = [KEY, "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
+const HIDDEN: &str = "[hidden]";
 
 pub struct Worker {
     pub report: WorkerReport,
@@ -28,7 +32,9 @@ pub struct Worker {
     terminated: bool,
     has_left: bool,
     /// Why the agent killed it, and when it decided to.
-    verdict: Option<(String, Instant)>,
+    verdict: Option<(Reason, String, Instant)>,
+    /// The container's count when it started.
+    memory_kills: u64,
     stack_file: String,
     heard: Instant,
     /// When it was last seen inside one of Shoal's calls.
@@ -53,6 +59,7 @@ impl Worker {
             terminated: false,
             has_left: false,
             verdict: None,
+            memory_kills: memory::kills(),
             stack_file,
             heard: now,
             active: now,
@@ -63,9 +70,9 @@ impl Worker {
             reason.truncate(reason.floor_char_boundary(limits::LOG_LINE_BYTES));
             let fatal =
                 matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied);
-            let attempt = worker.report.launched;
+            let (attempt, cause) = (worker.report.launched, Cause::of_code(127));
             worker.report.exit =
-                Some(Exit { attempt, success: false, fatal, reason, log: Vec::new() });
+                Some(Exit { attempt, success: false, fatal, cause, reason, log: Vec::new() });
         }
         worker
     }
@@ -133,7 +140,7 @@ impl Worker {
         if self.retired.is_some_and(|since| now > since + GRACE && !leaving) {
             self.signal(Signal::KILL);
         }
-        if let Some((_, since)) = self.verdict {
+        if let Some((.., since)) = self.verdict {
             return if now > since + STACK_WITHIN {
                 self.signal(Signal::KILL)
             };
@@ -145,22 +152,24 @@ impl Worker {
         let (is_frozen, joined) = (now > self.heard + heartbeat, status.contact.memory.pid);
         // A server may have the last copy of a shard, so its fate is the control plane's to decide.
         self.report.is_frozen = is_frozen && pod.role == Role::Server;
-        let verdict = match self.report.joined {
+        let (reason, verdict) = match self.report.joined {
             true if pod.role == Role::Server => return,
-            true if is_frozen => format!("was frozen for {} s", heartbeat.as_secs()),
+            true if is_frozen => {
+                (Reason::Frozen, format!("was frozen for {} s", heartbeat.as_secs()))
+            }
             true if now > self.active + hang && status.step > 0 => {
-                format!("made no progress for {} s", hang.as_secs())
+                (Reason::Hung, format!("made no progress for {} s", hang.as_secs()))
             }
             false if now > self.heard + GRACE && !self.is_retired() => {
-                "left the job but went on running".into()
+                (Reason::Hung, "left the job but went on running".into())
             }
             _ => return,
         };
-        self.verdict = Some((verdict, now));
+        self.verdict = Some((reason, verdict, now));
         self.has_left();
         // The process that joined may be a child of the one that was started.
         match Pid::from_raw(joined as i32).filter(|_| !is_frozen) {
-            Some(pid) => stack::ask_for(pid),
+            Some(pid) => stack::ask_for(pid, &self.stack_file),
             None => self.signal(Signal::KILL),
         }
     }
@@ -175,14 +184,27 @@ impl Worker {
     /// Records how it ended, once its last output has been read.
     pub fn ended(&mut self, status: ExitStatus, attempt: u64) {
         let (success, mut log) = (status.success(), self.tail.lines());
+        let mut cause = process::cause(status);
         let reason = match self.verdict.take() {
-            Some((verdict, _)) => {
+            Some((reason, verdict, _)) => {
                 stack::add_to(&mut log, &self.stack_file);
+                cause.reason = reason;
                 verdict
+            }
+            // The victim may have been one of its children, such as a data loader.
+            None if !success && memory::kills() > self.memory_kills => {
+                cause.reason = Reason::OutOfMemory;
+                format!("ran out of memory and {}", process::describe(status))
             }
             None => process::describe(status),
         };
+        // More people may read a status than a log or a Secret.
+        for secret in
+            SECRETS.iter().flat_map(std::env::var).filter(|text| text.len() >= HIDDEN.len())
+        {
+            log.iter_mut().for_each(|line| *line = line.replace(&secret, HIDDEN));
+        }
         let fatal = self.admitted && status.code() == Some(FATAL_EXIT);
-        self.report.exit = Some(Exit { attempt, success, fatal, reason, log });
+        self.report.exit = Some(Exit { attempt, success, fatal, cause, reason, log });
     }
 }

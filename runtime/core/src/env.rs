@@ -30,6 +30,12 @@ pub const STACK_FILE: &str = "SHOAL_STACK_FILE";
 /// A real-time signal that neither the C library nor PyTorch uses. By default it kills.
 pub const STACK_SIGNAL: i32 = 55;
 
+pub const JOB_UID: &str = "SHOAL_JOB_UID";
+/// Set in a pod of one of Kueue's groups, which keep a place only for a pod that has failed.
+pub const KEEPS_PLACE: &str = "SHOAL_KEEPS_PLACE";
+/// What the agent of such a pod exits with, to be replaced.
+pub const REPLACE_ME: u8 = 143;
+
 /// An elastic worker that exits with this code fails its job at once. It is `EX_CONFIG`.
 pub const FATAL_EXIT: i32 = 78;
 
@@ -157,7 +163,7 @@ impl PodSettings {
     pub fn to_env(&self) -> Vec<(&'static str, String)> {
         let mut env = vec![
             ("SHOAL_JOB", self.job.clone()),
-            ("SHOAL_JOB_UID", self.uid.clone()),
+            (JOB_UID, self.uid.clone()),
             (POD, self.pod.clone()),
             ("SHOAL_ROLE", self.role.name().into()),
             (INDEX, self.index.to_string()),
@@ -180,7 +186,7 @@ impl PodSettings {
     pub fn from_env() -> Result<Self, BadVariable> {
         Ok(Self {
             job: read("SHOAL_JOB")?,
-            uid: read("SHOAL_JOB_UID")?,
+            uid: read(JOB_UID)?,
             pod: read(POD)?,
             role: Role::named(&read::<String>("SHOAL_ROLE")?),
             index: read(INDEX)?,

@@ -8,6 +8,7 @@
 //! Each message is its sender's whole state, never a change to it. Only the newest one matters,
 //! so a lost message or a new connection needs no repair.
 
+mod cause;
 pub mod env;
 mod ids;
 mod orders;
@@ -15,6 +16,7 @@ mod report;
 mod tables;
 pub mod torchrun;
 
+pub use cause::{Cause, Reason};
 pub use ids::{Epoch, WorkerId, digest, mix};
 pub use orders::{Contact, Gang, Member, Membership, MemoryAddress, Orders};
 pub use report::{
@@ -28,6 +30,8 @@ pub const OWNER: &str = "owner";
 /// Limits on what a job may hold or send. Past them, Shoal refuses or cuts at once.
 pub mod limits {
     pub const PROCESSES_PER_POD: u32 = 256;
+    /// Processes in all of a job's pods. Their record has to fit in one request to etcd.
+    pub const WORKERS: u32 = 20_000;
     /// Distinct names that one job may report.
     pub const METRICS: usize = 64;
     pub const METRIC_NAME_BYTES: usize = 128;

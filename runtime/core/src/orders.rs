@@ -27,6 +27,9 @@ pub struct Orders {
     pub holders: BTreeMap<WorkerId, String>,
     /// Pods that have no further part in the job.
     pub dismissed: BTreeSet<String>,
+    /// The job is backing off after a failure, and starts no process until this is lifted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
     /// The job is about to fail, and starts no more processes.
     pub closing: bool,
     /// The job has succeeded or failed.

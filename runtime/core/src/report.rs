@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Contact, Epoch, Figures, TableReport, WorkerId};
+use crate::{Cause, Contact, Epoch, Figures, TableReport, WorkerId};
 
 /// Numbers that a program reported, by name.
 pub type Metrics = BTreeMap<String, f64>;
@@ -31,7 +31,7 @@ impl PodReport {
         let mut report = self.clone();
         for status in report.workers.iter_mut().filter_map(|worker| worker.status.as_mut()) {
             (status.step, status.metrics, status.busy) = (0, Metrics::new(), false);
-            status.note.clear();
+            (status.note, status.in_collectives) = Default::default();
             (status.useful, status.tables.figures) = (Duration::ZERO, Figures::default());
         }
         report
@@ -60,6 +60,8 @@ pub struct WorkerStatus {
     pub step: u64,
     /// From the start of the synced epoch to that step.
     pub useful: Duration,
+    /// The share of the last few seconds that it has spent in collective calls.
+    pub in_collectives: f32,
     pub metrics: Metrics,
     /// How an FLInstance's rounds stand, as JSON.
     pub note: String,
@@ -81,6 +83,7 @@ impl WorkerStatus {
             contact,
             step: 0,
             useful: Duration::ZERO,
+            in_collectives: 0.0,
             metrics: Metrics::new(),
             note: String::new(),
             saving: Saving::default(),
@@ -142,6 +145,7 @@ pub struct Exit {
     pub success: bool,
     /// Starting it again cannot help.
     pub fatal: bool,
+    pub cause: Cause,
     /// Completes "The worker …".
     pub reason: String,
     pub log: Vec<String>,

@@ -19,14 +19,31 @@ pub fn is_launcher(command: &[String]) -> bool {
     launcher_arguments(command).is_some()
 }
 
-pub fn check(command: &[String], replicas: u32, processes: u32) -> Result<(), Conflict> {
-    let mut words = launcher_arguments(command).unwrap_or_default().into_iter();
+/// One of torchrun's own flags.
+pub struct Flag<'a> {
+    /// This and the value are parts of the command's own words.
+    pub written: &'a str,
+    /// In one spelling, with no dashes in front.
+    pub name: String,
+    pub value: &'a str,
+}
+
+pub fn flags(command: &[String]) -> Vec<Flag<'_>> {
+    let (mut words, mut flags) =
+        (launcher_arguments(command).unwrap_or_default().into_iter(), Vec::new());
     // The first word that is no flag is the script, and the rest are the script's own.
     while let Some(word) = words.next().filter(|word| word.starts_with('-')) {
-        let (flag, value) = word.split_once('=').map_or((word, None), |(f, v)| (f, Some(v)));
-        let name = flag.trim_start_matches('-').replace('_', "-");
-        let value = value.or_else(|| (!SWITCHES.contains(&&*name)).then(|| words.next())?);
-        let value = value.unwrap_or_default();
+        let (written, value) = word.split_once('=').map_or((word, None), |(f, v)| (f, Some(v)));
+        let name = written.trim_start_matches('-').replace('_', "-");
+        let is_apart = value.is_none() && !SWITCHES.contains(&&*name);
+        let value = value.or_else(|| is_apart.then(|| words.next())?).unwrap_or_default();
+        flags.push(Flag { written, name, value });
+    }
+    flags
+}
+
+pub fn check(command: &[String], replicas: u32, processes: u32) -> Result<(), Conflict> {
+    for Flag { written: flag, name, value } in flags(command) {
         let fix = match &*name {
             _ if value.contains('$') => continue,
             "nnodes" if value.split(':').any(|count| count != replicas.to_string()) => {

@@ -8,8 +8,8 @@ use hyper_util::rt::TokioIo;
 use shoal_core::env::{PodSettings, heartbeat_interval};
 use shoal_core::limits::MESSAGE_BYTES;
 use shoal_core::{Orders, PodReport};
-use shoal_proto::Heartbeat;
 use shoal_proto::control_client::ControlClient;
+use shoal_proto::{Heartbeat, KNOWN, Malformed};
 use shoal_transport::{Key, PublicKey, tls};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
@@ -24,6 +24,7 @@ type Failure = Box<dyn Error + Send + Sync>;
 pub struct Heard {
     /// The newest orders, which stay in force while the control plane is away.
     pub orders: Arc<Orders>,
+    digest: u64,
     pub connected: bool,
     /// Why the last connection failed or could not be made.
     pub trouble: Option<String>,
@@ -81,23 +82,51 @@ impl Uplink {
             .await?;
         let mut client = ControlClient::new(channel).max_decoding_message_size(MESSAGE_BYTES);
         let (heartbeats, outgoing) = mpsc::channel(1);
+        let mut request = tonic::Request::new(ReceiverStream::new(outgoing));
+        request.metadata_mut().insert(KNOWN, self.heard.borrow().digest.into());
+        let mut stream = client.attach(request).await?.into_inner();
+        let mut older = None;
+        self.take(stream.message().await?.ok_or("it hung up")?, &mut older)?;
+        let remembered = older.is_some().then(|| (&*self.heard.borrow().orders).into());
         let listen = async {
-            let mut stream = client.attach(ReceiverStream::new(outgoing)).await?.into_inner();
             loop {
-                let orders: Orders = stream.message().await?.ok_or("it hung up")?.try_into()?;
-                self.heard.send_modify(|heard| {
-                    (heard.connected, heard.trouble) = (true, None);
-                    // Older orders come from a control plane that has yet to learn what it lost.
-                    if orders.revision >= heard.orders.revision {
-                        heard.orders = Arc::new(orders);
-                    }
-                });
+                self.take(stream.message().await?.ok_or("it hung up")?, &mut older)?;
             }
         };
         tokio::select! {
             failure = listen => failure,
-            () = self.beat(heartbeats) => Err("it stopped listening".into()),
+            () = self.beat(heartbeats, remembered) => Err("it stopped listening".into()),
         }
+    }
+
+    /// Orders that are `older` than the agent's come from a control plane that has yet to learn what
+    /// it lost. They are kept only because its next message may be a change to them.
+    fn take(
+        &self,
+        message: shoal_proto::Orders,
+        older: &mut Option<(u64, Orders)>,
+    ) -> Result<(), Malformed> {
+        let (digest, base) = (message.digest, message.change.as_ref().map(|it| it.base_digest));
+        let mut outcome = Ok(());
+        self.heard.send_modify(|heard| {
+            (heard.connected, heard.trouble) = (true, None);
+            outcome = match older.take() {
+                None if base == Some(heard.digest) => message
+                    .apply_to(Arc::make_mut(&mut heard.orders))
+                    .map(|()| heard.digest = digest),
+                own if base.is_none() || base == own.as_ref().map(|it| it.0) => {
+                    let mut orders = own.unwrap_or_default().1;
+                    message.apply_to(&mut orders).map(|()| {
+                        match orders.revision >= heard.orders.revision {
+                            true => (heard.digest, heard.orders) = (digest, Arc::new(orders)),
+                            false => *older = Some((digest, orders)),
+                        }
+                    })
+                }
+                _ => Err(Malformed("base")),
+            };
+        });
+        outcome
     }
 
     async fn connect(&self) -> std::io::Result<tokio_rustls::client::TlsStream<TcpStream>> {
@@ -106,9 +135,12 @@ impl Uplink {
         self.tls.connect(tls::server_name(), socket).await
     }
 
-    async fn beat(&self, heartbeats: mpsc::Sender<Heartbeat>) {
+    async fn beat(
+        &self,
+        heartbeats: mpsc::Sender<Heartbeat>,
+        mut remembered: Option<shoal_proto::Orders>,
+    ) {
         let mut report = self.report.clone();
-        let mut remembered = Some((&*self.heard.borrow().orders).into());
         while let Ok(permit) = heartbeats.reserve().await {
             permit.send(Heartbeat {
                 pod: self.pod.pod.clone(),

@@ -14,10 +14,12 @@ use shoal_core::{
     Broken, Contact, Epoch, Membership, Saving, Synced, TableReport, WorkerId, WorkerStatus, limits,
 };
 use shoal_proto::{Notice, required};
-use shoal_transport::Alarm;
 use shoal_transport::waiting::{self, NAP};
+use shoal_transport::{Alarm, Stopwatch};
 
 use crate::{Admission, local};
+
+const BEATS_AVERAGED: f32 = 10.0;
 
 impl Admission {
     /// Offers the worker for the next epoch. `alarm` is raised whenever its epoch is over.
@@ -283,10 +285,17 @@ impl Shared {
     /// Hears notices and sends heartbeats until the agent's socket closes.
     fn listen(&self, socket: &UnixStream, interval: Duration) -> io::Result<()> {
         let (mut due, mut activity) = (Instant::now(), 0);
+        let mut in_calls = Stopwatch::total();
         loop {
             if Instant::now() >= due {
                 let before = std::mem::replace(&mut activity, waiting::activity());
-                self.tell(|status| status.busy = activity == before);
+                let added = Stopwatch::total().saturating_sub(in_calls);
+                in_calls += added;
+                let share = added.div_duration_f32(interval + due.elapsed()).min(1.0);
+                self.tell(|status| {
+                    status.busy = activity == before;
+                    status.in_collectives += (share - status.in_collectives) / BEATS_AVERAGED;
+                });
                 due = Instant::now() + interval;
             }
             let limit = Timespec::try_from(due.saturating_duration_since(Instant::now())).ok();

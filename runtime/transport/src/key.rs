@@ -45,6 +45,13 @@ impl Key {
         Ed25519KeyPair::from_seed_unchecked(&self.0).expect("any 32 bytes are a seed")
     }
 
+    /// The secret in DER, as RFC 8410 has it.
+    pub fn pkcs8(&self) -> Vec<u8> {
+        const PRIVATE_PREFIX: &[u8] =
+            b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+        [PRIVATE_PREFIX, &self.0].concat()
+    }
+
     /// The secret itself, as text that [`FromStr`] reads.
     pub fn expose(&self) -> String {
         hex::encode(self.0)

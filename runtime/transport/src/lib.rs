@@ -7,12 +7,14 @@
 mod alarm;
 mod key;
 pub mod shm;
+mod stopwatch;
 pub mod tcp;
 pub mod tls;
 pub mod waiting;
 
 pub use alarm::{Alarm, Notice};
 pub use key::{BadKey, Key, PublicKey};
+pub use stopwatch::Stopwatch;
 
 /// What a call is, in 16 bytes that every rank must agree on.
 pub type Signature = [u64; 2];

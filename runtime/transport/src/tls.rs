@@ -17,7 +17,6 @@ use rustls::{DistinguishedName, Error, ServerConfig, SignatureScheme};
 use crate::{Key, PublicKey};
 
 // The DER that goes before an Ed25519 key's 32 bytes (RFC 8410).
-const PRIVATE_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 const PUBLIC_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
 pub fn client(own: &Key, server: PublicKey) -> Arc<ClientConfig> {
@@ -62,7 +61,7 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 fn identity(key: &Key) -> Arc<CertifiedKey> {
-    let private = PrivatePkcs8KeyDer::from([PRIVATE_PREFIX, &key.0].concat());
+    let private = PrivatePkcs8KeyDer::from(key.pkcs8());
     let signer = backend::sign::any_eddsa_type(&private).expect("the prefix makes valid PKCS #8");
     Arc::new(CertifiedKey::new(vec![[PUBLIC_PREFIX, &key.public().0].concat().into()], signer))
 }

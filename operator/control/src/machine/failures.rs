@@ -1,12 +1,37 @@
-//! Counting failures against `maxRestarts`.
+//! Counting failures against `maxRestarts` and the failure rules, and backing off.
 //!
 //! The count is of generations, not deaths. A process that was already running at the last counted
 //! failure, with no new step since, dies of the same cause, however much later it gets round to it.
 
-use shoal_core::{Exit, WorkerId};
+use std::time::{Duration, Instant};
 
-use super::Draft;
-use crate::{Failure, Outcome};
+use shoal_core::{Cause, Exit, WorkerId, WorkerReport};
+
+use super::{Draft, Machine};
+use crate::{Action, Failure, Outcome};
+
+/// A failure that comes later than this after the last pause ends the back-off.
+const CALM: Duration = Duration::from_secs(30);
+
+/// What decides a failure's consequences.
+struct Death {
+    cause: Cause,
+    /// The attempt that it was started in.
+    launched: u64,
+    is_fatal: bool,
+    has_stepped: bool,
+}
+
+fn has_stepped(worker: &WorkerReport) -> bool {
+    worker.status.as_ref().is_some_and(|status| status.step > status.synced.step)
+}
+
+impl Machine {
+    /// When the pause after the last failure ends, or ended.
+    pub(super) fn pause_end(&self) -> Option<Instant> {
+        Some(self.failed_at? + Duration::from_secs(self.record.ledger.backoff_seconds.into()))
+    }
+}
 
 impl Draft<'_> {
     /// Steps are reported late. Those heard of while the job stands still after a failure were made
@@ -27,9 +52,11 @@ impl Draft<'_> {
             if self.next.orders.dismissed.insert(pod.name.clone()) && matters {
                 let launched =
                     pod.workers().iter().map(|w| w.launched).fold(pod.link.born, u64::max);
+                let has_stepped = pod.workers().iter().any(has_stepped);
+                let death = Death { cause: crash.cause, launched, is_fatal: false, has_stepped };
                 let (reason, log) = (crash.reason.clone(), crash.log.clone());
                 let (pod, step) = (pod.name.clone(), self.step);
-                self.count(Failure { pod, local_rank: None, reason, log, step }, launched, false);
+                self.count(Failure { pod, local_rank: None, reason, log, step }, death);
                 any = true;
             }
         }
@@ -60,7 +87,11 @@ impl Draft<'_> {
                 log: exit.log.clone(),
                 step: self.step,
             };
-            self.count(failure, worker.launched, exit.fatal);
+            let (launched, has_stepped) = (worker.launched, has_stepped(worker));
+            self.count(
+                failure,
+                Death { cause: exit.cause, launched, is_fatal: exit.fatal, has_stepped },
+            );
             any = true;
         }
         any
@@ -72,7 +103,7 @@ impl Draft<'_> {
         !orders.membership.finished || orders.holders.iter().any(|(&id, pod)| is_it(id, pod))
     }
 
-    fn count(&mut self, failure: Failure, launched: u64, fatal: bool) {
+    fn count(&mut self, failure: Failure, death: Death) {
         if self.next.orders.ended || self.next.orders.closing {
             return;
         }
@@ -80,23 +111,43 @@ impl Draft<'_> {
         orders.attempt += 1;
         // A job that starts again and dies at the same step each time is not getting anywhere.
         if self.step > ledger.failed_at_step {
-            (ledger.failures, ledger.failed_at_step) = (0, self.step);
+            (ledger.failures, ledger.excused, ledger.failed_at_step) = (0, 0, self.step);
         }
-        if ledger.failures > 0 && launched < ledger.counted_attempt && !fatal {
+        // No rule applies to it either: a crash makes the other ranks exit with codes of their own.
+        let is_echo =
+            ledger.failures + ledger.excused > 0 && death.launched < ledger.counted_attempt;
+        if is_echo && !death.is_fatal {
             return;
         }
-        ledger.failures += 1;
         ledger.counted_attempt = orders.attempt;
         ledger.last_failure = Some(failure);
-        if fatal || orders.membership.finished {
-            self.end(Outcome::Fatal);
-        } else if ledger.failures > self.machine.roster.max_restarts {
-            orders.closing = orders.elastic && self.machine.roster.has_storage;
-            if !orders.closing {
-                self.end(Outcome::OutOfRestarts);
+        let roster = &self.machine.roster;
+        let rule = roster.rules.iter().position(|rule| rule.matches(death.cause));
+        match rule.map(|at| (at, roster.rules[at].action)) {
+            _ if death.is_fatal || orders.membership.finished => return self.end(Outcome::Fatal),
+            Some((at, Action::Fail)) => return self.close(Outcome::Ruled(at)),
+            Some((_, Action::RestartForFree)) => ledger.excused += 1,
+            _ if ledger.failures >= roster.max_restarts => {
+                return self.close(Outcome::OutOfRestarts);
             }
-        } else {
-            ledger.restarts += 1;
+            _ => ledger.failures += 1,
+        }
+        ledger.restarts += 1;
+        let is_soon = self.machine.pause_end().is_some_and(|end| self.machine.now() < end + CALM);
+        let (first, longest) = roster.backoff_seconds;
+        ledger.backoff_seconds = match is_soon && !death.has_stepped {
+            true => ledger.backoff_seconds.saturating_mul(2).max(first).min(longest),
+            false => 0,
+        };
+        orders.paused = ledger.backoff_seconds > 0;
+    }
+
+    /// Fails the job, after a checkpoint if there can be one.
+    pub(super) fn close(&mut self, outcome: Outcome) {
+        self.next.orders.closing = self.next.orders.elastic && self.machine.roster.has_storage;
+        self.next.ledger.verdict = Some(outcome);
+        if !self.next.orders.closing {
+            self.end(outcome);
         }
     }
 

@@ -13,7 +13,7 @@ impl<'a> Draft<'a> {
         self.next.orders.dismissed.extend(leaving.map(|pod| pod.name.clone()));
         let gang = self.next.orders.gang.take().filter(|_| !crashed);
         self.next.orders.gang = gang.and_then(|gang| self.tend(gang));
-        if self.next.orders.gang.is_none() && !self.next.orders.ended {
+        if self.next.orders.gang.is_none() && !self.next.orders.ended && !self.next.orders.paused {
             self.launch();
         }
     }

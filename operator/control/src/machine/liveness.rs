@@ -1,5 +1,7 @@
 //! When silence means death. It may just as well be the control plane that cannot hear.
 
+use std::cell::LazyCell;
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use shoal_core::Role;
@@ -29,11 +31,16 @@ impl Machine {
     pub fn deadline(&self) -> Option<Instant> {
         let (timeout, last) = (self.roster.heartbeat_timeout, self.liveness.last_decision);
         let expiries = self.watched().map(|pod| pod.link.heard + timeout);
-        let others = [Some(self.liveness.listening_until), self.enough_since.map(|t| t + GATHER)];
+        let others = [
+            Some(self.liveness.listening_until),
+            self.enough_since.map(|t| t + GATHER),
+            self.pause_end(),
+        ];
         let soonest =
             expiries.chain(others.into_iter().flatten()).filter(|&time| time > last).min();
         let tick = last + timeout / 5;
-        let idle = self.record.orders.ended || self.roster.pods.is_empty();
+        let idle =
+            self.record.orders.ended || (self.roster.pods.is_empty() && !self.record.orders.paused);
         (!idle).then(|| soonest.map_or(tick, |soonest| soonest.min(tick)))
     }
 
@@ -110,13 +117,14 @@ impl Machine {
     /// Pods that ought to be sending heartbeats.
     fn watched(&self) -> impl Iterator<Item = Pod<'_>> {
         let orders = self.remembered.as_ref().unwrap_or(&self.record.orders);
+        let named = LazyCell::new(move || {
+            let servers = orders.membership.servers.list.iter().map(|it| &it.member);
+            let members = orders.membership.members.iter().chain(servers).map(|it| &it.pod);
+            let gang = orders.gang.iter().flat_map(|gang| &gang.pods);
+            members.chain(gang).chain(orders.holders.values()).collect::<HashSet<_>>()
+        });
         self.all_pods().filter(move |pod| {
-            let known = pod.link.report.is_some()
-                || pod.facts.doubted
-                || orders.gang.as_ref().is_some_and(|gang| gang.pods.contains(pod.name))
-                || orders.holders.values().any(|holder| holder == pod.name)
-                || orders.membership.members.iter().any(|member| member.pod == *pod.name)
-                || orders.membership.servers.list.iter().any(|it| it.member.pod == *pod.name);
+            let known = pod.link.report.is_some() || pod.facts.doubted || named.contains(pod.name);
             known && pod.facts.crash.is_none() && !self.record.ledger.lost.contains(pod.name)
         })
     }

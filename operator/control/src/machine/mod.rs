@@ -12,12 +12,12 @@ mod liveness;
 mod servers;
 mod stopping;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use shoal_core::{Metrics, Orders, PodReport, Role, WorkerReport, WorkerStatus, limits};
 
-use crate::{PodFacts, Record, Roster, View, Waiting};
+use crate::{Outcome, Pace, PodFacts, Record, Roster, View, Waiting};
 
 /// How long a job that could start with `minReplicas` waits for the rest of its pods.
 const GATHER: Duration = Duration::from_secs(5);
@@ -40,6 +40,8 @@ pub struct Machine {
     started_at: Option<Instant>,
     /// From then to its last final step.
     useful: Duration,
+    /// When the last failure was counted, if this control plane saw that or is still pausing for it.
+    failed_at: Option<Instant>,
 }
 
 /// What has been heard from one pod.
@@ -67,6 +69,7 @@ impl Machine {
         let mut machine = Self {
             liveness: liveness::Liveness::new(now, roster.heartbeat_timeout),
             roster: roster.clone(),
+            failed_at: record.orders.paused.then_some(now),
             record,
             links: BTreeMap::new(),
             remembered: None,
@@ -120,6 +123,9 @@ impl Machine {
     pub fn hang_up(&mut self, pod: &str, stream: u64) {
         if let Some(link) = self.links.get_mut(pod).filter(|link| link.stream == Some(stream)) {
             link.stream = None;
+            if !self.roster.pods.contains_key(pod) {
+                self.links.remove(pod);
+            }
         }
     }
 
@@ -137,6 +143,7 @@ impl Machine {
             next.orders = orders.clone();
         }
         next.orders.ended |= self.roster.ended;
+        next.orders.paused &= self.pause_end().is_some_and(|end| now < end);
         next.ledger.restarts = next.ledger.restarts.max(self.roster.restarts);
         let mut draft = Draft {
             step: self.step(),
@@ -149,7 +156,12 @@ impl Machine {
         draft.advance(&silent);
         let Draft { mut next, enough, waiting, step, .. } = draft;
         self.enough_since = enough.then(|| self.enough_since.unwrap_or(now));
-        self.waiting = waiting.or(self.liveness.in_doubt.then_some(Waiting::Heartbeats));
+        let is_held_up = matches!(waiting, Some(Waiting::Workers { .. }))
+            || (waiting.is_none() && !next.orders.elastic);
+        let backoff = (next.orders.paused && is_held_up)
+            .then_some(Waiting::Backoff(next.ledger.backoff_seconds));
+        self.waiting =
+            backoff.or(waiting).or(self.liveness.in_doubt.then_some(Waiting::Heartbeats));
         if next == self.record {
             return None;
         }
@@ -163,6 +175,9 @@ impl Machine {
     pub fn commit(&mut self, record: Record) {
         if record.orders.membership.started != self.record.orders.membership.started {
             (self.started_at, self.useful) = (Some(self.now()), Duration::ZERO);
+        }
+        if record.ledger.counted_attempt != self.record.ledger.counted_attempt {
+            self.failed_at = Some(self.now());
         }
         (self.record, self.remembered, self.committed) = (record, None, true);
     }
@@ -211,7 +226,23 @@ impl Machine {
             note: self.note(),
             retired: names(&|pod| !pod.is_crashed(orders) && !pod.stays(orders)),
             connected: names(&|pod| pod.is_connected()),
+            holding: names(&|pod| {
+                orders.elastic && pod.stays(orders) && pod.workers().iter().any(at_work)
+            }),
+            is_paused: orders.paused,
+            pace: self.pace(),
         }
+    }
+
+    fn pace(&self) -> Option<Pace> {
+        let members = &self.record.orders.membership.members;
+        let workers = self.pods().flat_map(Pod::workers).filter(|worker| worker.joined);
+        let shares: HashMap<_, _> =
+            workers.filter_map(|w| Some((w.id, w.status.as_ref()?.in_collectives))).collect();
+        let shares = members.iter().map(|it| shares.get(&it.id).copied().map(f64::from));
+        let shares: Vec<_> = shares.collect::<Option<_>>()?;
+        let (slowest_rank, &least) = shares.iter().enumerate().min_by(|a, b| a.1.total_cmp(b.1))?;
+        Some(Pace { mean: shares.iter().sum::<f64>() / shares.len() as f64, slowest_rank, least })
     }
 
     /// The last final step. It falls only when the job has had to start again.
@@ -255,7 +286,11 @@ impl Machine {
     }
 
     fn all_pods(&self) -> impl Iterator<Item = Pod<'_>> + Clone {
-        self.roster.pods.iter().map(|(name, facts)| Pod { name, facts, link: &self.links[name] })
+        // Both are in the order of their names, and every pod on the roster has a link.
+        let mut links = self.links.iter();
+        self.roster.pods.iter().filter_map(move |(name, facts)| {
+            Some(Pod { name, facts, link: links.find(|it| it.0 == name)?.1 })
+        })
     }
 
     fn link(&mut self, now: Instant, pod: &str) -> &mut Link {
@@ -317,6 +352,12 @@ impl Draft<'_> {
         self.note_checkpoints();
         self.list_servers();
         self.next.orders.membership.settings.clone_from(&self.machine.roster.settings);
+        if machine.roster.expired
+            && !self.next.orders.closing
+            && !self.next.orders.membership.finished
+        {
+            self.close(Outcome::Expired);
+        }
         if self.next.orders.elastic {
             self.advance_epochs();
         } else if machine.roster.suspended {

@@ -19,7 +19,9 @@ impl Draft<'_> {
         let was_tried = savings().any(|saving| is_this(saving.tried));
         let has_state = is_held && self.step > 0;
         if self.next.orders.closing && (was_tried || !has_state) {
-            self.end(Outcome::OutOfRestarts);
+            let likely =
+                if self.machine.roster.expired { Outcome::Expired } else { Outcome::OutOfRestarts };
+            self.end(self.next.ledger.verdict.unwrap_or(likely)); // A lost store forgets it.
         } else if is_saved || !has_state {
             self.dismiss_everyone();
         } else if self.machine.roster.has_storage {

@@ -86,7 +86,8 @@ fn pods_that_crash_again_and_again_reach_the_limit() {
         sim.settle();
         for name in &names {
             sim.hang_up(name);
-            sim.facts(name).crash = Some(Crash { reason: "ran out of memory".into(), log: vec![] });
+            sim.facts(name).crash =
+                Some(Crash { reason: "ran out of memory".into(), ..Crash::default() });
             sim.settle();
         }
         names.iter().for_each(|name| sim.remove_pod(name));

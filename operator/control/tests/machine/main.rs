@@ -3,5 +3,6 @@
 mod elastic;
 mod gang;
 mod liveness;
+mod policy;
 mod sim;
 mod stored;

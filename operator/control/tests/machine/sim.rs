@@ -37,7 +37,7 @@ impl Sim {
             heartbeat_timeout: TIMEOUT,
             restarts: 0,
             ended: false,
-            pods: BTreeMap::new(),
+            ..Roster::default()
         };
         let (now, record) = (Instant::now(), Record::default());
         let machine = Machine::new(now, roster.clone(), record.clone());
@@ -139,8 +139,14 @@ impl Sim {
         let (attempt, reason) = (self.orders().attempt, format!("exited with code {code}"));
         let worker = self.worker(pod);
         worker.joined = false;
-        worker.exit =
-            Some(Exit { attempt, success: code == 0, fatal: code == 127, reason, log: vec![] });
+        worker.exit = Some(Exit {
+            attempt,
+            success: code == 0,
+            fatal: code == 127,
+            cause: shoal_core::Cause::of_code(code),
+            reason,
+            log: vec![],
+        });
     }
 
     pub fn accuse(&mut self, accuser: &str, epoch: Epoch, accused: &str) {

@@ -203,6 +203,7 @@ impl Group {
         self.check()?;
         waiting::note_activity();
         self.shared.faults.get().inspect(|faults| faults.before_call(self.rank()));
+        let _stopwatch = shoal_transport::Stopwatch::start();
         engine.begin(call);
         work(&mut engine).map_err(|fault| {
             // The others hear why before they can see that this rank has left.

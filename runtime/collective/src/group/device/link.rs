@@ -140,6 +140,7 @@ impl Link {
             return Ok(false);
         }
         self.calls += 1;
+        let _stopwatch = shoal_transport::Stopwatch::start();
         let outcome = self.transfer(alarm, lane, transfers);
         match (&outcome, &mut self.trouble) {
             (Ok(()), (call, strikes, _)) if *call == self.calls => *strikes = 0,

@@ -1,3 +1,7 @@
+mod clock;
+mod guards;
+mod kueue;
+
 use std::collections::BTreeSet;
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
@@ -102,9 +106,10 @@ fn a_pod_is_made_again_if_its_node_dies_first_or_the_node_that_it_avoids_returns
 #[test]
 fn a_crashed_pod_stays_until_it_is_counted_but_an_evicted_one_is_free() {
     let mut pods = pods(2);
-    pods[0].state = PodState::Crashed(Crash { reason: "ran out of memory".into(), log: vec![] });
+    pods[0].state =
+        PodState::Crashed(Crash { reason: "ran out of memory".into(), ..Crash::default() });
     pods[1].state = PodState::Ended(None);
-    assert_eq!(roster(&job(2), &pods).pods.keys().collect::<Vec<_>>(), ["p0"]);
+    assert_eq!(roster(&job(2), &pods, at(0)).pods.keys().collect::<Vec<_>>(), ["p0"]);
     assert_eq!(plan_at(9, &job(2), &pods, running(&pods)).delete, ["p1"]);
     assert!(
         plan_at(1, &job(2), &pods, running(&pods)).create.is_empty(),
@@ -165,7 +170,8 @@ fn a_finished_job_deletes_only_the_pods_that_cannot_start() {
 #[test]
 fn a_refused_pod_shows_in_the_status_and_only_a_bad_template_fails_the_job() {
     for (is_final, phase) in [(false, Phase::Pending), (true, Phase::Failed)] {
-        let refusal = Some(Refusal { message: "exceeded quota".into(), is_final });
+        let refusal =
+            Some(Refusal { what: "a pod".into(), message: "exceeded quota".into(), is_final });
         let plan = plan(
             &job(1),
             &Seen { pods: &[], control: Ok(View::default()), refusal, image: None, now: at(0) },
@@ -205,7 +211,7 @@ fn kubernetes_states_are_told_apart() {
     for (status, expected) in [
         (
             json!({"containerStatuses": ended(137, "OOMKilled")}),
-            "Crashed(Crash { reason: \"ran out of memory",
+            "Crashed(Crash { cause: Cause { reason: OutOfMemory, code: 137 }, reason: \"ran out of memory",
         ),
         (json!({"containerStatuses": ended(0, "Completed")}), "Ended(None)"),
         (json!({"containerStatuses": ended(255, "Unknown")}), "Ended(None)"),
@@ -234,9 +240,17 @@ fn kubernetes_states_are_told_apart() {
 }
 
 fn rendered(job: &TrainingJob) -> Value {
+    render_one(job, &plan_at(0, job, &[], View::default()).create[0])
+}
+
+fn render_one(job: &TrainingJob, pod: &NewPod) -> Value {
     let control = ControlAddress { address: "operator:1".into(), public_key: "public".into() };
-    let site = Site { image: "shoal:1".into(), pull_policy: "Never".into(), control };
-    render::pod(job, &plan_at(0, job, &[], View::default()).create[0], &site, "secret")
+    let site = Site {
+        image: render::Image { name: "shoal:1".into(), pull_secrets: vec!["ours".into()] },
+        pull_policy: "Never".into(),
+        control,
+    };
+    render::pod(job, pod, &site, "secret")
 }
 
 #[test]
@@ -326,4 +340,18 @@ fn servers_have_seats_of_their_own_and_one_is_added_at_a_time_up_to_the_most() {
         job.status = Some(plan_at(9, &job, &pods(1), view).status);
         assert_eq!(job.servers(), wanted);
     }
+}
+
+#[test]
+fn a_pod_gets_the_agents_pull_secret_and_stays_out_of_meshes_unless_it_asks_in() {
+    let mut job = job(1);
+    let pod = rendered(&job);
+    assert_eq!(pod["metadata"]["labels"]["sidecar.istio.io/inject"], "false");
+    assert_eq!(pod["metadata"]["annotations"]["linkerd.io/inject"], "disabled");
+    let template = &mut job.spec.workers.template.0;
+    template["metadata"]["annotations"] = json!({"sidecar.istio.io/inject": "true"});
+    template["spec"]["imagePullSecrets"] = json!([{"name": "theirs"}]);
+    let pod = rendered(&job);
+    assert!(pod["metadata"]["labels"]["sidecar.istio.io/inject"].is_null());
+    assert_eq!(pod["spec"]["imagePullSecrets"], json!([{"name": "ours"}, {"name": "theirs"}]));
 }

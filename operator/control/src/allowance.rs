@@ -1,0 +1,60 @@
+//! A job's share of the control plane. Past it, the job's own requests wait, and no other's.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::Roster;
+
+/// A request counts once, and once more for each so many bytes. A process usually causes two a second.
+const BYTES: usize = 4 << 10;
+const REQUESTS_A_SECOND: Share = Share { job: 500, process: 20 };
+/// A dead node's connections linger until they are found out.
+const CONNECTIONS: Share = Share { job: 64, process: 4 };
+const BURST: Duration = Duration::from_secs(5);
+
+struct Share {
+    job: u32,
+    process: u32,
+}
+
+pub(crate) struct Allowance {
+    processes: AtomicU32,
+    /// When the requests so far will have been paid for.
+    paid: Mutex<Instant>,
+    connections: Arc<()>,
+}
+
+impl Allowance {
+    pub fn new() -> Self {
+        Self { processes: 0.into(), paid: Instant::now().into(), connections: Arc::default() }
+    }
+
+    pub fn fit(&self, roster: &Roster) {
+        self.processes.store(roster.pods.len() as u32 * roster.processes, Relaxed);
+    }
+
+    pub async fn spend(&self, bytes: usize) {
+        let cost = Duration::from_secs((1 + bytes / BYTES) as u64) / self.of(&REQUESTS_A_SECOND);
+        let (now, due) = {
+            let (mut paid, now) = (self.paid.lock(), Instant::now());
+            *paid = now.max(*paid) + cost;
+            (now, *paid)
+        };
+        if due > now + BURST {
+            tokio::time::sleep(due - now - BURST).await;
+        }
+    }
+
+    /// To be kept for as long as the connection is.
+    pub fn connect(&self) -> Option<Arc<()>> {
+        let is_free = Arc::strong_count(&self.connections) <= self.of(&CONNECTIONS) as usize;
+        is_free.then(|| self.connections.clone())
+    }
+
+    fn of(&self, share: &Share) -> u32 {
+        share.job + share.process * self.processes.load(Relaxed)
+    }
+}
