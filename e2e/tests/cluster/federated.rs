@@ -15,6 +15,7 @@ fn an_instance_learns_from_inside_and_outside_through_a_scale_a_kill_and_a_suspe
     let cohort = json!({"size": 4, "minUpdates": 4});
     federating(
         &namespace,
+        "sites",
         json!({"servers": 2, "cohort": cohort, "evaluation": {"everyIterations": 5}, "expose": {"type": "NodePort", "host": node}}),
     );
     let awaiting = |what: &str, holds: &dyn Fn(&Value) -> bool| {

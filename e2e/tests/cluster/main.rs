@@ -63,12 +63,12 @@ fn recommending(namespace: &Namespace, servers: u32) -> Job<'_> {
     job
 }
 
-/// An FLInstance named "sites", with three clients of its own. It needs the claim.
-fn federating(namespace: &Namespace, mut spec: Value) {
+/// An FLInstance with three clients of its own. It needs the claim.
+fn federating(namespace: &Namespace, name: &str, mut spec: Value) {
     let pod = running(&["shoal", "workload", "fl-client", "--pause-ms=100"]);
     (spec["iterations"], spec["storage"]) = (10_000.into(), json!({"claimName": "data"}));
     spec["clients"] = json!({"replicas": 3, "template": {"spec": pod}});
-    namespace.apply(&json!({"apiVersion": "shoal.dev/v1alpha1", "kind": "FLInstance", "metadata": {"name": "sites"}, "spec": spec}));
+    namespace.apply(&json!({"apiVersion": "shoal.dev/v1alpha1", "kind": "FLInstance", "metadata": {"name": name}, "spec": spec}));
 }
 
 /// The steps that a pod has begun, in order.

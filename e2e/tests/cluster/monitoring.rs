@@ -51,8 +51,10 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
     recommending(&namespace, 1);
     federating(
         &namespace,
+        "sites",
         json!({"cohort": {"size": 3}, "privacy": {"clipNorm": 1, "noiseMultiplier": 1}}),
     );
+    federating(&namespace, "open", json!({"cohort": {"size": 3}}));
     namespace.submit("held", json!({"workers": {}}), crate::gated());
     // A series' first increase is invisible to rate(), so etcd is given more to do.
     namespace.shell(&job.pod_names()[0], "kill -9 -1").unwrap();
@@ -73,7 +75,11 @@ fn prometheus_scrapes_the_job_and_every_dashboard_query_has_data() {
     }
     let ours = format!("job_namespace=\"{}\"", namespace.name);
     until("accuracy", || {
-        values(&format!("shoal_job_metric{{{ours}, metric=\"accuracy\"}} > 0.9")).len() == 1
+        values(&format!(
+            "shoal_job_metric{{{ours}, job_name=\"train\", metric=\"accuracy\"}} > 0.9"
+        ))
+        .len()
+            == 1
     });
     let uneven = "exec shoal workload classify --epochs=10000 --pause-ms=$((RANK == 1 ? 200 : 0))";
     namespace.submit("uneven", json!({"workers": {"replicas": 3}}), running(&["sh", "-c", uneven]));

@@ -10,7 +10,7 @@ use crate::{endless, federating, gated};
 fn a_jobs_policy_admits_its_own_pods_and_an_instances_clients_only_on_their_port() {
     let namespace = Namespace::new("restricted");
     let job = namespace.submit("sites", json!({"workers": {"replicas": 2}}), gated());
-    federating(&namespace, json!({"cohort": {"size": 3}, "template": {"spec": gated()}}));
+    federating(&namespace, "sites", json!({"cohort": {"size": 3}, "template": {"spec": gated()}}));
     namespace.submit("open", json!({"workers": {}, "network": {"policy": false}}), gated());
     until("their pods", || namespace.kubectl("get pods -o name").lines().count() == 7);
     let policies = namespace.get("networkpolicies")["items"].take();

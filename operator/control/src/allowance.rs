@@ -37,15 +37,17 @@ impl Allowance {
     }
 
     pub async fn spend(&self, bytes: usize) {
-        let cost = Duration::from_secs((1 + bytes / BYTES) as u64) / self.of(&REQUESTS_A_SECOND);
-        let (now, due) = {
-            let (mut paid, now) = (self.paid.lock(), Instant::now());
-            *paid = now.max(*paid) + cost;
-            (now, *paid)
-        };
-        if due > now + BURST {
-            tokio::time::sleep(due - now - BURST).await;
+        let wait = self.charge(Instant::now(), bytes);
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
         }
+    }
+
+    fn charge(&self, now: Instant, bytes: usize) -> Duration {
+        let mut paid = self.paid.lock();
+        *paid = now.max(*paid)
+            + Duration::from_secs((1 + bytes / BYTES) as u64) / self.of(&REQUESTS_A_SECOND);
+        paid.saturating_duration_since(now + BURST)
     }
 
     /// To be kept for as long as the connection is.
@@ -56,5 +58,27 @@ impl Allowance {
 
     fn of(&self, share: &Share) -> u32 {
         share.job + share.process * self.processes.load(Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_waits_after_its_burst_and_large_requests_count_for_more() {
+        let (allowance, now) = (Allowance::new(), Instant::now());
+        assert!((0..2500).all(|_| allowance.charge(now, 100).is_zero()));
+        assert_eq!(allowance.charge(now, 499 * BYTES), Duration::from_secs(1));
+        assert!(allowance.charge(now + 2 * BURST, 100).is_zero());
+    }
+
+    #[test]
+    fn a_connection_past_the_limit_is_refused_until_another_ends() {
+        let allowance = Allowance::new();
+        let mut held: Vec<_> = (0..99).map_while(|_| allowance.connect()).collect();
+        assert_eq!(held.len(), 64);
+        held.pop();
+        assert!(allowance.connect().is_some());
     }
 }

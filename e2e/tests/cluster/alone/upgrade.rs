@@ -52,7 +52,7 @@ fn jobs_of_both_kinds_run_through_upgrades_to_other_stores_and_a_new_installatio
         &namespace,
         json!({"workers": {"replicas": 2, "minReplicas": 1}, "storage": {"claimName": "data"}}),
     );
-    federating(&namespace, json!({"cohort": {"size": 3}}));
+    federating(&namespace, "sites", json!({"cohort": {"size": 3}}));
     let iterates = || {
         let iteration = || namespace.get("fl sites")["status"]["iteration"].as_u64().unwrap_or(0);
         let before = iteration();
