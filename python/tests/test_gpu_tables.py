@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 import shoal
 import torch
-from gpus import HERE, IS_SIMULATED, driver, gpu
+from gpus import HERE, IS_SIMULATED, Array, driver, gpu
 from shoal import embedding as e
 from test_tables import REFERENCES, table
 
@@ -53,6 +53,23 @@ def optimisers():
 def test_kernels_compile_and_each_optimiser_gives_the_hosts_bits(on_gpu, architecture):
     on_gpu.env["SIMULATED_ARCHITECTURE"] = architecture
     on_gpu.passes("-n 1", optimisers)
+
+
+def with_late_input():
+    device, own = gpu(), e.Table("t", 2, e.SGD(1.0), e.Constant(0), cache_rows=9)
+    sources = [np.array([5]), np.array([[1, 2]], np.float32)]
+    ids, gradients = late = [torch.tensor(0 * it, device=device) for it in sources]
+    for tensor, source in zip(late, sources, strict=True):
+        place = Array(source, address=ctypes.c_void_p(tensor.data_ptr()))
+        place.call("cuMemcpyHtoDAsync_v2", place.address, source.ctypes, ctypes.c_size_t(source.nbytes), None)
+    # The simulation finishes the stream before each of PyTorch's operations, so none may come first.
+    own._tables.push(own._query(ids), gradients, 1.0, False)
+    own.step()
+    assert own.lookup([5]).tolist() == [[-1, -2]]
+
+
+def test_a_table_waits_for_the_callers_stream(on_gpu):
+    on_gpu.passes("-n 1", with_late_input)
 
 
 def whatever_the_cache():

@@ -23,8 +23,10 @@ pub struct Roster {
     /// The first pause before a restart, and the longest.
     pub backoff_seconds: (u32, u32),
     pub heartbeat_timeout: Duration,
-    /// The count in the job's status, which outlasts the store.
+    /// The counts in the job's status, which outlasts the store.
     pub restarts: u32,
+    pub recoveries: u32,
+    pub lost_steps: u64,
     /// The job's status says that it has succeeded or failed.
     pub ended: bool,
     pub pods: BTreeMap<String, PodFacts>,

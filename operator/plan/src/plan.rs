@@ -116,6 +116,8 @@ pub fn roster(job: &TrainingJob, pods: &[Pod], now: Timestamp) -> Roster {
             policy.heartbeat_timeout_seconds.unsigned_abs().into(),
         ),
         restarts: job.status.as_ref().map_or(0, |status| status.restarts.unsigned_abs()),
+        recoveries: job.status.as_ref().map_or(0, |status| status.recoveries.unsigned_abs()),
+        lost_steps: job.status.as_ref().map_or(0, |status| status.lost_steps.unsigned_abs()),
         ended: has_ended(job) || job.metadata.deletion_timestamp.is_some(),
         pods: present.map(|pod| (pod.name.clone(), facts(pod))).collect(),
     }

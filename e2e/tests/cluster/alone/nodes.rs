@@ -66,7 +66,7 @@ fn a_partition_between_two_nodes_costs_at_most_one_step_and_leaves_one_job() {
     let kept = &job.pod_names()[kept];
     let cut = upset(&node, "cut", "mend");
     job.await_status("a recovery", |status| status["recoveries"].as_u64() >= Some(1));
-    job.await_training(2);
+    super::outlast(6, &job, kept);
     drop(cut);
     let status = job.await_training(4);
     assert!(
@@ -77,17 +77,20 @@ fn a_partition_between_two_nodes_costs_at_most_one_step_and_leaves_one_job() {
     );
 }
 
-/// The pods get no time to hand anything on, so only their budgets can save the job.
+/// The pods are gone before their replacements have started, so only their budgets can save the job.
 #[test]
 #[ignore = "needs a cluster"]
 fn draining_the_node_that_has_a_whole_job_loses_neither_state_nor_rows() {
-    let (namespace, node) = (Namespace::new("restricted"), spare_node());
+    let (namespace, node) = (Namespace::new("baseline"), spare_node());
     let _claim = namespace.claim();
     let _uncordon = Undo(|| drop(namespace.try_kubectl("uncordon -l kubernetes.io/hostname", "")));
     namespace.kubectl(&format!("cordon -l kubernetes.io/hostname!={node}"));
     let mut pod = running(&["shoal", "workload", "recommend", "--epochs=10000", "--pause-ms=20"]);
-    pod["terminationGracePeriodSeconds"] = 1.into();
-    let servers = json!({"template": {"spec": {"terminationGracePeriodSeconds": 1}}});
+    let slow =
+        json!([{"name": "slow", "image": crate::jobs::other_image(), "command": ["sleep", "4"]}]);
+    (pod["terminationGracePeriodSeconds"], pod["initContainers"]) = (1.into(), slow.clone());
+    let servers =
+        json!({"template": {"spec": {"terminationGracePeriodSeconds": 1, "initContainers": slow}}});
     let spec = json!({"workers": {"replicas": 2, "minReplicas": 1}, "embedding": servers, "storage": {"claimName": "data"}});
     let job = namespace.submit("ratings", spec, pod);
     job.await_training(2);

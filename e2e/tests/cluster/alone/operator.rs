@@ -48,6 +48,10 @@ fn a_leader_that_is_killed_or_frozen_during_a_recovery_costs_at_most_one_step() 
         send(operator, signal);
         job.await_status("a recovery", |status| status["recoveries"] == count);
         job.await_training(3);
+        assert_eq!(
+            Namespace::system().kubectl("get pods -l shoal.dev/leader -o name"),
+            format!("pod/{}\n", leader())
+        );
         drop(thaw);
         if signal == Signal::STOP {
             assert_ne!(leader(), old);

@@ -145,6 +145,8 @@ impl Machine {
         next.orders.ended |= self.roster.ended;
         next.orders.paused &= self.pause_end().is_some_and(|end| now < end);
         next.ledger.restarts = next.ledger.restarts.max(self.roster.restarts);
+        next.ledger.recoveries = next.ledger.recoveries.max(self.roster.recoveries);
+        next.ledger.lost_steps = next.ledger.lost_steps.max(self.roster.lost_steps);
         let mut draft = Draft {
             step: self.step(),
             gathered: self.enough_since.is_some_and(|since| now >= since + GATHER),
@@ -247,7 +249,7 @@ impl Machine {
 
     /// The last final step. It falls only when the job has had to start again.
     fn step(&self) -> u64 {
-        let started = self.record.orders.membership.started;
+        let started = self.remembered.as_ref().unwrap_or(&self.record.orders).membership.started;
         // News that an earlier epoch had finished can come after the next has started.
         let current = self.statuses().filter(|it| it.synced.epoch == started || it.finished);
         current.map(|status| status.step).fold(self.record.ledger.step, u64::max)
