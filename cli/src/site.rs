@@ -1,7 +1,6 @@
 //! Where a command looks for jobs: on the cluster, or among this folder's runs.
 
 use std::cell::OnceCell;
-use std::fmt::Debug;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -9,8 +8,7 @@ use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{AttachParams, ListParams};
 use kube::{Api, Client, Resource, ResourceExt};
-use serde::de::DeserializeOwned;
-use shoal_crds::{FLInstance, Guarded, TrainingJob};
+use shoal_crds::{FLInstance, Guarded, JobKind, TrainingJob};
 use shoal_plan::names;
 use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::runtime::Runtime;
@@ -133,10 +131,10 @@ impl Site {
     }
 }
 
-async fn list<K>(all: &Api<Guarded<K>>, params: &ListParams) -> kube::Result<Vec<TrainingJob>>
-where
-    K: Resource<DynamicType = ()> + Into<TrainingJob> + Clone + Debug + DeserializeOwned,
-{
+async fn list<K: JobKind>(
+    all: &Api<Guarded<K>>,
+    params: &ListParams,
+) -> kube::Result<Vec<TrainingJob>> {
     Ok(all.list(params).await?.into_iter().map(|it| it.job).collect())
 }
 

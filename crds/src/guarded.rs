@@ -4,7 +4,9 @@
 //! stumbles over those too, since it first builds a tree.
 
 use std::borrow::Cow;
+use std::fmt::Debug;
 
+use k8s_openapi::NamespaceResourceScope;
 use kube::Resource;
 use kube::core::ObjectMeta;
 use serde::de::{DeserializeOwned, Error};
@@ -12,7 +14,23 @@ use serde::{Deserialize, Deserializer};
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use crate::{TrainingJob, TrainingJobStatus};
+use crate::{FLInstance, TrainingJob, TrainingJobStatus};
+
+/// The resources that run as jobs.
+pub trait JobKind:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Into<TrainingJob>
+    + DeserializeOwned
+    + Clone
+    + Debug
+    + Send
+    + Sync
+    + 'static
+{
+}
+
+impl JobKind for TrainingJob {}
+impl JobKind for FLInstance {}
 
 /// A resource of the kind `K`, as a job.
 #[derive(Clone, Debug)]
@@ -37,7 +55,7 @@ struct Identity {
     resource_version: Option<String>,
 }
 
-impl<'de, K: DeserializeOwned + Into<TrainingJob>> Deserialize<'de> for Guarded<K> {
+impl<'de, K: JobKind> Deserialize<'de> for Guarded<K> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let raw = Box::<RawValue>::deserialize(from)?;
         let (mut job, is_broken) = match serde_json::from_str::<K>(raw.get()) {
@@ -65,7 +83,7 @@ fn stand_in(text: &str, error: &serde_json::Error) -> serde_json::Result<Trainin
     })
 }
 
-impl<K: Resource<DynamicType = ()>> Resource for Guarded<K> {
+impl<K: JobKind> Resource for Guarded<K> {
     type DynamicType = ();
     type Scope = K::Scope;
 

@@ -16,7 +16,7 @@ mod template;
 pub use embedding::{Embedding, EmbeddingStatus};
 pub use failure::{FailureAction, FailurePolicy, FailureRule};
 pub use federation::Federation;
-pub use guarded::Guarded;
+pub use guarded::{Guarded, JobKind};
 pub use instance::{FLInstance, FLInstanceSpec, FLInstanceStatus, RoundsStatus, ServiceType};
 pub use job::{GangScheduler, Network, Scheduling, TrainingJob, TrainingJobSpec, Workers};
 pub use status::{DisruptionBudget, LastCheckpoint, LastFailure, Phase, TrainingJobStatus};

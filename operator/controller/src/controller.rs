@@ -2,7 +2,6 @@
 //! plane's view of it.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt::Debug;
 use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -19,10 +18,9 @@ use kube::runtime::watcher::Event;
 use kube::runtime::{Controller, WatchStreamExt, controller, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
 use serde_json::json;
 use shoal_control::{ControlPlane, StoreError};
-use shoal_crds::{FLInstance, Guarded, TrainingJob};
+use shoal_crds::{FLInstance, Guarded, JobKind, TrainingJob};
 use shoal_federated::Issuer;
 use shoal_plan::Refusal;
 use shoal_plan::federation::PORT;
@@ -147,21 +145,12 @@ impl Operator {
         }
     }
 
-    async fn control<K>(
+    async fn control<K: JobKind>(
         self: Arc<Self>,
         scope: usize,
         store: usize,
         (writer, triggered): (Writer<TrainingJob>, Triggered),
-    ) where
-        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
-            + Into<TrainingJob>
-            + Clone
-            + Debug
-            + DeserializeOwned
-            + Send
-            + Sync
-            + 'static,
-    {
+    ) {
         let (reading, watching) = (self.clone(), self.clone());
         let resources = self.api::<Guarded<K>>(self.scopes[scope].namespace.as_ref());
         let changes = watcher(resources, watcher::Config::default().page_size(PAGE))
@@ -197,17 +186,10 @@ impl Operator {
     }
 
     /// A job that has become unreadable goes on as it last was.
-    fn read<K>(&self, Guarded { mut job, is_broken, .. }: Guarded<K>) -> Option<TrainingJob>
-    where
-        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
-            + Into<TrainingJob>
-            + Clone
-            + Debug
-            + DeserializeOwned
-            + Send
-            + Sync
-            + 'static,
-    {
+    fn read<K: JobKind>(
+        &self,
+        Guarded { mut job, is_broken, .. }: Guarded<K>,
+    ) -> Option<TrainingJob> {
         if is_broken {
             let resources = self.api::<Guarded<K>>(job.metadata.namespace.as_ref());
             let (name, message) = (job.name_any(), job.status?.message);

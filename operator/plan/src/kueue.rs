@@ -12,7 +12,7 @@ use shoal_core::Role;
 use shoal_crds::TrainingJob;
 
 use crate::edit::{default, set};
-use crate::{NewPod, Pod, names};
+use crate::{NewPod, Plan, Pod, names};
 
 const PREFIX: &str = "kueue.x-k8s.io/";
 const QUEUE: &str = "kueue.x-k8s.io/queue-name";
@@ -64,13 +64,13 @@ pub fn queue(job: &TrainingJob) -> Option<&str> {
     job.labels().get(QUEUE).map(String::as_str).or_else(in_template)
 }
 
-/// Puts the `wanted` pods in their group, and leaves out those that have to wait.
+/// Puts the plan's new pods in their group, and leaves out those that have to wait.
 pub fn admit(
     job: &TrainingJob,
     pods: &[Pod],
     lost: &BTreeSet<String>,
     nonce: &str,
-    wanted: &mut Vec<NewPod>,
+    Plan { create: wanted, delete, .. }: &mut Plan,
 ) {
     let is_needed = |new: &NewPod| match new.seat {
         (Role::Worker, index) => index < job.spec.workers.min_replicas(),
@@ -88,7 +88,10 @@ pub fn admit(
     let members = pods.iter().filter_map(|pod| Some((pod, pod.place.as_ref()?)));
     let members: Vec<_> =
         members.filter(|(_, place)| place.group == group && place.is_taken).collect();
-    let is_admitted = members.iter().any(|(pod, _)| pod.node.is_some());
+    let is_admitted = members.iter().any(|(pod, _)| pod.node.is_some() && !pod.deleting);
+    // After a preemption they would be ahead of the group, and take the quota that it needs.
+    let is_ahead = |pod: &&Pod| !is_admitted && pod.place.is_none() && pod.gate.is_some();
+    delete.extend(pods.iter().filter(is_live).filter(is_ahead).map(|pod| pod.name.clone()));
     let taken = |role| members.iter().filter(|(pod, _)| pod.role == role).count();
     let mut free = [Role::Worker, Role::Server]
         .map(|role| group.sizes[role as usize].saturating_sub(taken(role)));

@@ -174,7 +174,7 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
             })
             .collect();
         if kueue::queue(job).is_some() {
-            kueue::admit(job, seen.pods, &view.ledger.lost, &nonce, &mut plan.create);
+            kueue::admit(job, seen.pods, &view.ledger.lost, &nonce, &mut plan);
         }
     }
     plan

@@ -103,5 +103,6 @@ fn draining_the_node_that_has_a_whole_job_loses_neither_state_nor_rows() {
     ));
     let status = job.await_training(2);
     assert!(status["lostSteps"].as_u64() <= Some(2) && status["restarts"] == 0, "{status:#}");
+    assert!(status["lastCheckpoint"].is_null(), "its last worker had to save itself");
     assert!(!namespace.kubectl("get pods -o jsonpath={..nodeName}").contains(&node));
 }

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use shoal_core::Member;
 
-use super::Draft;
 use super::epochs::{Worker, Workers};
+use super::{Draft, Pod};
 use crate::Waiting;
 
 impl<'a> Draft<'a> {
@@ -62,7 +62,13 @@ impl<'a> Draft<'a> {
                 Waiting::Workers { have, need: want }
             });
         }
-        let going = self.machine.pods().filter(|pod| pod.is_leaving() && !kept.contains(pod.name));
+        // Once the state is saved they wait only for a successor that has a node.
+        let is_coming = |pod: Pod<'_>| pod.facts.running || !pod.facts.node.is_empty();
+        let is_free = is_doomed && self.is_saved() && !self.staying().any(is_coming);
+        let going = self
+            .machine
+            .pods()
+            .filter(|pod| pod.is_leaving() && (is_free || !kept.contains(pod.name)));
         self.next.orders.dismissed.extend(going.map(|pod| pod.name.clone()));
         self.announce(&chosen, !trains, healthy);
         if self.is_stopping() {

@@ -2,6 +2,8 @@
 //!
 //! The workers that hold the state form a resting epoch, and its rank 0 writes a checkpoint.
 
+use shoal_core::{Epoch, Saving};
+
 use super::Draft;
 use crate::{Outcome, Waiting};
 
@@ -10,13 +12,20 @@ impl Draft<'_> {
         self.machine.roster.suspended || self.next.orders.closing
     }
 
+    pub(super) fn is_saved(&self) -> bool {
+        self.has_rested(|saving| saving.rested)
+    }
+
+    /// Whether a worker names the current epoch, and that is a resting one.
+    fn has_rested(&self, named: fn(&Saving) -> Epoch) -> bool {
+        let membership = &self.next.orders.membership;
+        membership.resting
+            && self.machine.statuses().any(|it| named(&it.saving) == membership.epoch)
+    }
+
     /// `is_held` says that some live worker has the state.
     pub(super) fn stop_once_saved(&mut self, is_held: bool) {
-        let membership = &self.next.orders.membership;
-        let savings = || self.machine.statuses().map(|status| &status.saving);
-        let is_this = |epoch| membership.resting && epoch == membership.epoch;
-        let is_saved = savings().any(|saving| is_this(saving.rested));
-        let was_tried = savings().any(|saving| is_this(saving.tried));
+        let (is_saved, was_tried) = (self.is_saved(), self.has_rested(|saving| saving.tried));
         let has_state = is_held && self.step > 0;
         if self.next.orders.closing && (was_tried || !has_state) {
             let likely =

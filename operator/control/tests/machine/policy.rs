@@ -99,3 +99,15 @@ fn a_deadline_or_a_rule_fails_the_job_only_after_a_checkpoint() {
         assert_eq!(sim.record.ledger.outcome, Some(outcome));
     }
 }
+
+#[test]
+fn preempted_pods_go_once_they_have_saved_and_not_before() {
+    let mut sim = Sim::elastic(2, 2);
+    sim.roster.has_storage = true;
+    (sim.facts("a").leaving, sim.facts("b").leaving) = (true, true);
+    sim.start(10);
+    assert_eq!(sim.dismissed(), "");
+    sim.status("a").saving.rested = sim.epoch();
+    sim.settle();
+    assert_eq!(sim.dismissed(), "ab");
+}

@@ -1,25 +1,26 @@
 use serde_json::{Value, json};
 use shoal_control::View;
 use shoal_crds::TrainingJob;
-use shoal_plan::Pod;
+use shoal_plan::{Plan, Pod};
 
 use crate::{at, job, plan_at, render_one};
 
 const GROUP: &str = "kueue.x-k8s.io/pod-group-name";
 
-/// Plans once. Returns the new pods' indexes, with "g" after those that are in a group.
+/// Plans once. Returns the new pods' indexes, with "g" after those that are in a group, and "-" for each deletion.
 fn step(job: &TrainingJob, cluster: &mut Vec<Value>, view: View) -> String {
     let pods: Vec<_> = cluster
         .iter()
         .map(|pod| Pod::observe(&serde_json::from_value(pod.clone()).unwrap()).unwrap())
         .collect();
-    let new = plan_at(9 + cluster.len() as i64, job, &pods, view).create;
+    let Plan { create: new, delete, .. } = plan_at(9 + cluster.len() as i64, job, &pods, view);
     for pod in &new {
         cluster.push(render_one(job, pod));
         cluster.last_mut().unwrap()["metadata"]["creationTimestamp"] = at(0).to_string().into();
     }
     new.iter()
         .map(|pod| format!("{}{}", pod.seat.1, if pod.group.is_some() { "g" } else { "" }))
+        .chain(delete.iter().map(|_| "-".into()))
         .collect()
 }
 
@@ -42,13 +43,15 @@ fn the_group_is_what_the_job_needs_and_never_has_a_pod_too_many() {
     assert_eq!(cluster[3]["metadata"]["labels"][GROUP], cluster[0]["metadata"]["labels"][GROUP]);
 
     // A dead node's pod keeps its place for good.
+    cluster[3]["spec"]["nodeName"] = "node".into();
     delete(&mut cluster[1]);
     let mut view = View::default();
     view.ledger.lost.insert(cluster[1]["metadata"]["name"].as_str().unwrap().into());
     assert_eq!(step(&job, &mut cluster, view), "1");
 
-    // Kueue preempts by deleting them all.
-    cluster.iter_mut().for_each(delete);
-    assert_eq!(step(&job, &mut cluster, View::default()), "0g1g");
+    // Kueue preempts by deleting those that run. One is still in the queue.
+    cluster[2]["spec"]["schedulingGates"] = json!([{"name": "kueue.x-k8s.io/admission"}]);
+    cluster[3..].iter_mut().for_each(delete);
+    assert_eq!(step(&job, &mut cluster, View::default()), "0g1g-");
     assert_ne!(cluster[5]["metadata"]["labels"][GROUP], cluster[0]["metadata"]["labels"][GROUP]);
 }
