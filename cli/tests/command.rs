@@ -35,6 +35,16 @@ fn bad_input_is_refused_with_its_cause() {
             DIGITS.replace("shoal, workload", "torchrun, --standalone"),
             "--standalone contradicts",
         ),
+        (
+            "validate job.yaml",
+            format!("{DIGITS}  failurePolicy: {{rules: [{{action: Fail, exitCodes: []}}]}}"),
+            "exitCodes: must not be empty",
+        ),
+        (
+            "validate job.yaml",
+            format!("{DIGITS}  failurePolicy: {{rules: [{{action: Fail, reasons: []}}]}}"),
+            "reasons: must not be empty",
+        ),
         ("validate none.yaml", String::new(), "cannot read none.yaml"),
         ("run job.yaml", format!("{DIGITS}---\n{DIGITS}"), "has 2 TrainingJobs"),
         ("run job.yaml -n 2", DIGITS.into(), "cannot be used with"),

@@ -93,6 +93,11 @@ fn torchrun_loses_only_the_flags_that_say_how_pods_meet() {
             "sh|-c|cd a && torchrun    a.py",
             json!(null),
         ),
+        (
+            json!(["torchrun", "--nproc-per-node=$(N)", "a.py"]),
+            "torchrun|--nproc-per-node=$(N)|a.py",
+            json!(4),
+        ),
         (json!(["python", "a.py"]), "python|a.py", json!(1)),
     ] {
         let workers =

@@ -43,13 +43,15 @@ pub struct FailurePolicy {
 pub struct FailureRule {
     pub action: FailureAction,
     /// A signal's is 128 and its number.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 255))]
+    #[x_kube(validation = is_filled())]
     #[x_kube(validation = Rule::new("self.all(code, code >= 1 && code <= 255)").message("must be between 1 and 255"))]
-    pub exit_codes: Vec<i32>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exit_codes: Option<Vec<i32>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "reasons")]
-    pub reasons: Vec<Reason>,
+    #[x_kube(validation = is_filled())]
+    pub reasons: Option<Vec<Reason>>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -57,6 +59,10 @@ pub enum FailureAction {
     Fail,
     Restart,
     RestartForFree,
+}
+
+fn is_filled() -> kube::core::Rule {
+    kube::core::Rule::new("size(self) > 0").message("must not be empty; leave it out to match any")
 }
 
 fn reasons(_: &mut SchemaGenerator) -> Schema {

@@ -62,6 +62,13 @@ def namespace() -> Iterator[str]:
     try:
         yield name
     finally:
+        # This is much faster than the garbage collector.
+        for group, kind in [
+            ("apis/shoal.dev/v1alpha1", "trainingjobs"),
+            ("apis/batch/v1", "jobs"),
+            ("api/v1", "pods"),
+        ]:
+            kubectl(f"delete --raw /{group}/namespaces/{name}/{kind}")
         kubectl(f"delete namespace {name}")
 
 
@@ -70,7 +77,11 @@ def create(name: str, manifest: Json, count: int) -> None:
     items = [manifest | {"metadata": {"name": f"job-{number}"}} for number in range(count)]
     lists = [{"apiVersion": "v1", "kind": "List", "items": items[at::8]} for at in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda it: kubectl(f"-n {name} create --validate=false -f -", it), lists[:count]))
+        list(
+            pool.map(
+                lambda it: kubectl(f"-n {name} create --validate=false -f -", it), lists[:count]
+            )
+        )
 
 
 @contextmanager
@@ -89,20 +100,42 @@ def awaiting_pods(name: str, count: int) -> Iterator[None]:
             watch.kill()
 
 
+def await_phase(name: str, phase: str, count: int) -> None:
+    until(lambda: kubectl(f"-n {name} get tj").count(f" {phase}   ") >= count)
+
+
 def idle(_: argparse.Namespace) -> None:
-    suspended, finished = job(True, GATED), job(True, {"containers": [{"command": ["torchrun", "--standalone"]}]})
+    suspended, finished = (
+        job(True, GATED),
+        job(True, {"containers": [{"command": ["torchrun", "--standalone"]}]}),
+    )
     suspended["spec"]["suspend"] = True
     writes = r'apiserver_request_total.*resource="(trainingjobs|pods|secrets|networkpolicies|poddisruptionbudgets)".*verb="(POST|PUT|PATCH|APPLY|DELETE)"'
+    restart()
     with namespace() as first, namespace() as second:
-        for name, manifest, phase in [(first, suspended, "Suspended"), (second, finished, "Failed")]:
+        for name, manifest, phase in [
+            (first, suspended, "Suspended"),
+            (second, finished, "Failed"),
+        ]:
             create(name, manifest, 500)
-            until(lambda name=name, phase=phase: kubectl(f"-n {name} get tj").count(phase + " ") >= 500)  # type: ignore[misc]
+            await_phase(name, phase, 500)
         time.sleep(15)
-        before = metrics("", writes), operator("shoal_store_seconds_count"), operator("process_cpu_seconds")
+        before = (
+            metrics("", writes),
+            operator("shoal_store_seconds_count"),
+            operator("process_cpu_seconds"),
+        )
         time.sleep(30)
-        after = metrics("", writes), operator("shoal_store_seconds_count"), operator("process_cpu_seconds")
+        after = (
+            metrics("", writes),
+            operator("shoal_store_seconds_count"),
+            operator("process_cpu_seconds"),
+        )
         cells = [f"{late - early:.3g}" for early, late in zip(before, after, strict=True)]
-        table(["1,000 jobs at rest, for 30 s: API writes", "Calls to etcd", "CPU (s)", "MiB"], [[*cells, mebibytes()]])
+        table(
+            ["1,000 jobs at rest, for 30 s: API writes", "Calls to etcd", "CPU (s)", "MiB"],
+            [[*cells, mebibytes()]],
+        )
 
 
 def burst(args: argparse.Namespace) -> None:
@@ -113,7 +146,10 @@ def burst(args: argparse.Namespace) -> None:
                 start = time.monotonic()
                 create(name, job(is_shoal, GATED), 200)
             seconds[is_shoal].append(time.monotonic() - start)
-    table(["200 jobs of 4 pods (s): Indexed Jobs", "TrainingJobs"], [[figure(median(it)) for it in seconds.values()]])
+    table(
+        ["200 jobs of 4 pods (s): Indexed Jobs", "TrainingJobs"],
+        [[figure(median(it)) for it in seconds.values()]],
+    )
 
 
 def swarm(args: argparse.Namespace) -> None:
@@ -125,19 +161,43 @@ def swarm(args: argparse.Namespace) -> None:
         with awaiting_pods(name, args.workers):
             create(name, manifest, 1)
         pods = kubectl(f"-n {name} get pods -o jsonpath={{.items[*].metadata.name}}").split()
-        env = {it["name"]: it.get("value", "") for it in get(f"-n {name} pod {pods[0]}")["spec"]["containers"][0]["env"]}
-        env["SHOAL_KEY"] = base64.b64decode(get(f"-n {name} secrets")["items"][0]["data"]["key"]).decode()
-        env["SHOAL_CONTROL"] = get("-n shoal-system service shoal-operator")["spec"]["clusterIP"] + ":7443"
-        command = [CLUSTER, "exec", "prlimit", f"--nofile={args.workers + 999}", BIN / "shoal-swarm", "--idle=15", f"--deaths={3 * args.rounds}", *pods]
-        with subprocess.Popen(command, env=os.environ | env, stdout=subprocess.PIPE, text=True) as agents:
-            lines = iter(agents.stdout or [])
+        env = {
+            it["name"]: it.get("value", "")
+            for it in get(f"-n {name} pod {pods[0]}")["spec"]["containers"][0]["env"]
+        }
+        env["SHOAL_KEY"] = base64.b64decode(
+            get(f"-n {name} secrets")["items"][0]["data"]["key"]
+        ).decode()
+        env["SHOAL_CONTROL"] = (
+            get("-n shoal-system service shoal-operator")["spec"]["clusterIP"] + ":7443"
+        )
+        command = [
+            CLUSTER,
+            "exec",
+            "prlimit",
+            f"--nofile={args.workers + 999}",
+            str(BIN / "shoal-swarm"),
+            "--idle=15",
+            f"--deaths={3 * args.rounds}",
+            *pods,
+        ]
+        with subprocess.Popen(
+            command, env=os.environ | env, stdout=subprocess.PIPE, text=True
+        ) as agents:
+            lines: Iterator[str] = iter(agents.stdout or [])
             next(lines)
             time.sleep(3)
             before = operator("process_cpu_seconds")
             time.sleep(10)
             cores, memory = (operator("process_cpu_seconds") - before) / 10, mebibytes()
             times = [1000 * float(line) for line in lines]
-        cells = [str(args.workers), figure(median(times)), figure(max(times)), figure(cores), memory]
+        cells = [
+            str(args.workers),
+            figure(median(times)),
+            figure(max(times)),
+            figure(cores),
+            memory,
+        ]
         table(["Workers", "A death to all (ms)", "Longest", "Cores when healthy", "MiB"], [cells])
 
 

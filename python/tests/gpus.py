@@ -17,9 +17,16 @@ def build_simulation(folder):
     """Returns the variables that have a program use it."""
     nvidia, library = Path(sysconfig.get_path("purelib")) / "nvidia", folder / "simulated.so"
     includes = [*nvidia.glob("*/include"), HERE / "../../runtime/embedding/src/device"]
-    compiler = (
-        ["g++", "-std=c++20", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o"]
-    )
+    compiler = [
+        "g++",
+        "-std=c++20",
+        "-O1",
+        "-ffp-contract=off",
+        "-shared",
+        "-fPIC",
+        "-Wl,-soname,libcuda.so.1",
+        "-o",
+    ]
     sources = HERE.glob("simulated/*.cpp")
     subprocess.run([*compiler, library, *sources, *(f"-I{it}" for it in includes)], check=True)
     return {"LD_PRELOAD": str(library), "SHOAL_NCCL": str(library), "SIMULATED_GPUS": "1"}

@@ -10,7 +10,20 @@ import shoal
 from conftest import SHOAL
 from gpus import Array
 
-TYPES = ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bool", "complex64"]
+TYPES = [
+    "int8",
+    "uint8",
+    "int16",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+    "bool",
+    "complex64",
+]
 
 
 def both(call, *arrays):

@@ -61,7 +61,13 @@ def with_late_input():
     ids, gradients = late = [torch.tensor(0 * it, device=device) for it in sources]
     for tensor, source in zip(late, sources, strict=True):
         place = Array(source, address=ctypes.c_void_p(tensor.data_ptr()))
-        place.call("cuMemcpyHtoDAsync_v2", place.address, source.ctypes, ctypes.c_size_t(source.nbytes), None)
+        place.call(
+            "cuMemcpyHtoDAsync_v2",
+            place.address,
+            source.ctypes,
+            ctypes.c_size_t(source.nbytes),
+            None,
+        )
     # The simulation finishes the stream before each of PyTorch's operations, so none may come first.
     own._tables.push(own._query(ids), gradients, 1.0, False)
     own.step()

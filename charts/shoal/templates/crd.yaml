@@ -242,8 +242,11 @@ spec:
                             format: int32
                             type: integer
                           maxItems: 255
+                          nullable: true
                           type: array
                           x-kubernetes-validations:
+                          - message: must not be empty; leave it out to match any
+                            rule: size(self) > 0
                           - message: must be between 1 and 255
                             rule: self.all(code, code >= 1 && code <= 255)
                         reasons:
@@ -256,6 +259,9 @@ spec:
                             - Hung
                             type: string
                           type: array
+                          x-kubernetes-validations:
+                          - message: must not be empty; leave it out to match any
+                            rule: size(self) > 0
                       required:
                       - action
                       type: object

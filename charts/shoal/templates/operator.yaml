@@ -9,7 +9,7 @@
 {{- end }}
 {{- range $etcd.endpoints }}
 {{- if ne (hasPrefix "https" .) (not (empty $tls)) }}
-{{- fail "etcd.endpoints must begin with https:// if there is an etcd.tlsSecretName, and with http:// if not" }}
+{{- fail "https:// endpoints need etcd.tlsSecretName, a Secret with their ca.crt, and http:// ones go without" }}
 {{- end }}
 {{- end }}
 apiVersion: apps/v1

@@ -33,7 +33,13 @@ pub fn adapt(
          Give that too, as in: shoal convert FILE -- python train.py"
     );
     let (split, whole) = (command.len(), [command, args].concat());
-    let is_shape = |flag: &Flag<'_>| SHAPE.contains(&&*flag.name) || flag.name.starts_with("rdzv-");
+    // A count that only the pod knows stays with torchrun.
+    let is_own = |flag: &Flag<'_>| {
+        flag.name == "nproc-per-node" && flag.value.contains('$') && !flag.value.contains("PET_")
+    };
+    let is_shape = |flag: &Flag<'_>| {
+        (SHAPE.contains(&&*flag.name) || flag.name.starts_with("rdzv-")) && !is_own(flag)
+    };
     let flags: Vec<_> = torchrun::flags(&whole).into_iter().filter(is_shape).collect();
     let [command, args] = [&whole[..split], &whole[split..]]
         .map(|words| Vec::from_iter(words.iter().filter_map(|word| without(word, &flags))));
@@ -42,7 +48,7 @@ pub fn adapt(
     if !flags.is_empty() {
         let written: Vec<_> = flags.iter().map(|flag| flag.written).collect();
         notes.push(format!(
-            "dropped torchrun's {}, since Shoal tells it how its pods meet",
+            "took {} out of the command, since Shoal tells torchrun the job's shape",
             written.join(", ")
         ));
     }

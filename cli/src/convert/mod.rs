@@ -79,7 +79,7 @@ impl Source {
         }
         if !self.take("spec.elasticPolicy").is_null() {
             self.notes.push(format!(
-                "spec.elasticPolicy is not carried over: a torchrun program runs on exactly {replicas} pods, \
+                "spec.elasticPolicy is not carried over: an unchanged program runs on exactly {replicas} pods, \
                  until `kubectl scale` changes that. With shoal.torch.Trainer, set workers.minReplicas"
             ));
         }

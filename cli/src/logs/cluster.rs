@@ -48,10 +48,14 @@ pub(super) fn show(arguments: &Arguments) -> anyhow::Result<()> {
     let job = site.job(&arguments.job.name)?;
     let sources = || {
         anyhow::Ok(Vec::from_iter(
-            site.pods(&job)?.iter().filter_map(source).filter(|it| arguments.wants(&it.seat)),
+            site.pods(&job)?
+                .iter()
+                .filter_map(source)
+                .filter(|it| arguments.wants(&it.seat, &it.pod)),
         ))
     };
     let (first, mut progress) = (sources()?, HashMap::<_, Progress>::new());
+    arguments.check_choice(&job, !first.is_empty())?;
     let each = arguments.tail.unwrap_or(usize::MAX).clamp(1, MOST_LINES / first.len().max(1));
     let params = LogParams { tail_lines: Some(each as i64), ..LogParams::default() };
     let (sender, mut news) = mpsc::unbounded_channel();
@@ -71,7 +75,7 @@ pub(super) fn show(arguments: &Arguments) -> anyhow::Result<()> {
         eprintln!("shoal: {failure}. That pod is gone");
         failure.log.iter().for_each(|line| eprintln!("shoal: | {line}"));
     } else if first.is_empty() && !arguments.follow {
-        eprintln!("shoal: no such pod has started, or is left");
+        eprintln!("shoal: there is no log to show, since no pod has started or is left");
     }
     lines
         .drain(lines.len().saturating_sub(arguments.tail.unwrap_or(usize::MAX))..)
@@ -80,7 +84,7 @@ pub(super) fn show(arguments: &Arguments) -> anyhow::Result<()> {
 
     let mut is_over = !arguments.follow;
     while !is_over {
-        let (has_ended, sources) = (arguments.has_ended()?, sources()?);
+        let (has_ended, sources) = (arguments.has_ended(&job)?, sources()?);
         is_over = has_ended
             && sources.iter().all(|it| progress.get(&it.pod).is_some_and(|it| it.is_whole));
         site.on_cluster(async |pods: Api<k8s::Pod>| {

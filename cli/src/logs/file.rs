@@ -30,11 +30,15 @@ pub(super) fn show(arguments: &Arguments) -> anyhow::Result<()> {
     let path = Path::new(&local::folders(local::ROOT.as_ref(), &job)?.scratch).join(NAME);
     let mut file = BufReader::new(File::open(path).context("the run has no log yet")?);
     let (mut text, mut tail, mut last) = (Vec::new(), arguments.tail, VecDeque::new());
+    let mut has_lines = false;
     loop {
-        let is_last = !arguments.follow || arguments.has_ended()?;
+        let is_last = !arguments.follow || arguments.has_ended(&job)?;
         while file.read_until(b'\n', &mut text)? > 0 && text.ends_with(b"\n") {
             let line = serde_json::from_slice::<Line>(&std::mem::take(&mut text)).ok();
-            let Some(line) = line.filter(|line| arguments.wants(&line.seat)) else { continue };
+            let Some(line) = line.filter(|line| arguments.wants(&line.seat, &line.pod)) else {
+                continue;
+            };
+            has_lines = true;
             let Some(most) = tail else {
                 arguments.print(&line)?;
                 continue;
@@ -42,6 +46,7 @@ pub(super) fn show(arguments: &Arguments) -> anyhow::Result<()> {
             last.push_back(line);
             last.drain(..last.len().saturating_sub(most));
         }
+        arguments.check_choice(&job, has_lines)?;
         last.drain(..).try_for_each(|line| arguments.print(&line))?;
         if is_last {
             return Ok(());

@@ -6,7 +6,9 @@ pub mod file;
 use std::io::{self, Write};
 
 use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
+use shoal_crds::TrainingJob;
 
 use crate::site::OneJob;
 
@@ -21,7 +23,7 @@ pub struct Arguments {
     /// Start from so many lines before the end
     #[arg(long, value_name = "LINES")]
     tail: Option<usize>,
-    /// Only the pods with this prefix, such as 0 or "server 1"
+    /// Only one pod by its name, or each that has had a number, such as 0 or "server 1"
     #[arg(long, value_name = "WHICH")]
     pod: Option<String>,
     #[arg(long)]
@@ -58,12 +60,30 @@ pub fn show(arguments: &Arguments) -> anyhow::Result<()> {
 }
 
 impl Arguments {
-    fn wants(&self, seat: &str) -> bool {
-        self.pod.as_ref().is_none_or(|wanted| wanted == seat)
+    fn wants(&self, seat: &str, pod: &str) -> bool {
+        self.pod
+            .as_ref()
+            .is_none_or(|wanted| wanted.trim_start_matches("worker ") == seat || wanted == pod)
     }
 
-    fn has_ended(&self) -> anyhow::Result<bool> {
-        Ok(self.job.site.job(&self.job.name)?.status.is_some_and(|status| status.phase.is_final()))
+    /// It may have been deleted too.
+    fn has_ended(&self, job: &TrainingJob) -> anyhow::Result<bool> {
+        let mut all = self.job.site.jobs(Some(&job.name_any()))?.into_iter();
+        Ok(all
+            .find(|it| it.uid() == job.uid())
+            .is_none_or(|it| it.status.is_some_and(|it| it.phase.is_final())))
+    }
+
+    /// `has_lines` says that some pod was picked. Otherwise one must be yet to come.
+    fn check_choice(&self, job: &TrainingJob, has_lines: bool) -> anyhow::Result<()> {
+        let is_seat =
+            shoal_plan::seats(job).any(|seat| self.wants(&shoal_plan::names::seat(seat), ""));
+        let wanted = self.pod.as_deref().unwrap_or_default();
+        anyhow::ensure!(
+            has_lines || is_seat,
+            "the job has no pod {wanted:?}; give a pod's name, or a number such as 0 or \"server 1\""
+        );
+        Ok(())
     }
 
     fn print(&self, line: &Line) -> io::Result<()> {

@@ -14,7 +14,7 @@ fn a_rule_restarts_for_free_with_a_back_off_and_another_fails_the_job() {
     };
     let status = start("crash").await_status("a pause", |status| status["waitingFor"] == "Backoff");
     assert!(
-        status["restarts"] == 2 && status["message"].as_str().unwrap().contains("for 60 s"),
+        status["restarts"] == 2 && status["message"].as_str().unwrap().contains("for 600 s"),
         "{status:#}"
     );
     let report = start("hang").fails_with(

@@ -27,6 +27,7 @@ fn logs_and_status_follow_a_run_through_a_lost_pod_to_its_end() {
         log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let last = format!("[1] {}\n", lines.last().unwrap()["text"].as_str().unwrap());
     assert_eq!(run.shoal("logs probe --local --tail 1 --pod 1").unwrap(), last);
+    assert!(run.shoal("logs probe --local --pod 2").unwrap_err().contains("has no pod"));
     lines.dedup_by_key(|line| line["pod"].to_string());
     assert_eq!(lines.len(), 2);
 }

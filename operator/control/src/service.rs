@@ -7,13 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use futures::{Stream, stream};
+use futures::{Stream, StreamExt, stream};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use prost::Message;
+use prost::bytes::Bytes;
 use shoal_core::limits::MESSAGE_BYTES;
 use shoal_proto::control_server::{Control, ControlServer};
-use shoal_proto::{Heartbeat, KNOWN, Orders, required};
+use shoal_proto::{Heartbeat, KNOWN, Piece, required};
 use shoal_transport::tls;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
@@ -28,6 +29,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const HANDSHAKES: usize = 4096;
 /// Only frees the connections of dead machines. Heartbeats decide who is alive.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
+const PIECE_BYTES: usize = 8000;
 
 impl ControlPlane {
     /// Serves agents for ever.
@@ -60,6 +62,7 @@ impl ControlPlane {
             .timer(TokioTimer::new())
             .keep_alive_interval(KEEP_ALIVE)
             .max_concurrent_streams(1)
+            .max_send_buf_size(PIECE_BYTES)
             .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
         tokio::spawn(async move { (connection.await, permit) });
         Ok(())
@@ -71,7 +74,7 @@ struct Service(Arc<Job>);
 
 #[tonic::async_trait]
 impl Control for Service {
-    type AttachStream = Pin<Box<dyn Stream<Item = Result<Orders, Status>> + Send>>;
+    type AttachStream = Pin<Box<dyn Stream<Item = Result<Piece, Status>> + Send>>;
 
     async fn attach(
         &self,
@@ -92,12 +95,18 @@ impl Control for Service {
             let next = orders.wait_for(is_due).await.ok()?.as_ref()?.after(known);
             if is_first {
                 // Whole orders cost far less than heartbeats of their size.
-                job.allowance.spend(next.encoded_len() / 16).await;
+                job.allowance.spend(next.bytes.len() / 16).await;
             }
-            let known = next.digest;
-            Some((Ok(next), (job, orders, known, false)))
+            Some((next.bytes, (job, orders, next.digest, false)))
         });
-        Ok(Response::new(Box::pin(orders)))
+        let pieces = |mut left: Bytes| {
+            stream::iter(std::iter::from_fn(move || {
+                let data = left.split_to(left.len().min(PIECE_BYTES));
+                (!data.is_empty())
+                    .then(|| Ok(Piece { data: data.into(), is_last: left.is_empty() }))
+            }))
+        };
+        Ok(Response::new(Box::pin(orders.flat_map(pieces))))
     }
 }
 

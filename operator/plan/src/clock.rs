@@ -7,6 +7,9 @@ use shoal_crds::{Phase, TrainingJob, TrainingJobStatus};
 
 use crate::{Pod, PodState, Seen, kueue};
 
+/// Time for whoever waits on the job to see how it ended.
+const SHORTEST_TTL: i32 = 5;
+
 fn after(time: &Option<Time>, seconds: Option<i32>) -> Option<Timestamp> {
     time.as_ref()?.0.checked_add(SignedDuration::from_secs(seconds?.into())).ok()
 }
@@ -19,7 +22,10 @@ pub(crate) fn has_expired(job: &TrainingJob, now: Timestamp) -> bool {
 
 /// When the job is to be deleted.
 pub(crate) fn end_of_life(job: &TrainingJob) -> Option<Timestamp> {
-    after(&job.status.as_ref()?.completion_time, job.spec.ttl_seconds_after_finished)
+    after(
+        &job.status.as_ref()?.completion_time,
+        job.spec.ttl_seconds_after_finished.map(|it| it.max(SHORTEST_TTL)),
+    )
 }
 
 /// Sets the times that the limits count from, and the time to try again if the wait is too long.

@@ -20,6 +20,6 @@ mod status;
 
 pub use kueue::Group;
 pub use observe::{Pod, PodState, Seat};
-pub use plan::{NewPod, Plan, Refusal, Seen, needs_control, plan, roster, template_mistake};
+pub use plan::{NewPod, Plan, Refusal, Seen, needs_control, plan, roster, seats, template_mistake};
 pub use servers::template;
 pub use status::{Event, PROGRESS_EVERY, failed};

@@ -91,8 +91,8 @@ pub fn roster(job: &TrainingJob, pods: &[Pod], now: Timestamp) -> Roster {
             FailureAction::Restart => Action::Restart,
             FailureAction::RestartForFree => Action::RestartForFree,
         },
-        codes: rule.exit_codes.clone(),
-        reasons: rule.reasons.clone(),
+        codes: rule.exit_codes.clone().unwrap_or_default(),
+        reasons: rule.reasons.clone().unwrap_or_default(),
     };
     let present =
         pods.iter().filter(|pod| !matches!(pod.state, PodState::Ended(_)) && !pod.role.is_client());
@@ -158,8 +158,7 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
     {
         plan.delete = names(&|pod| surplus.contains(&pod.name));
         let (avoid, nonce) = (lost_nodes(seen), seen.now.to_string());
-        let seats = Role::ALL.map(|role| (0..count(job, role)).map(move |index| (role, index)));
-        plan.create = (seats.into_iter().flatten())
+        plan.create = seats(job)
             .filter(|seat| {
                 !job.is_suspended()
                     && !view.is_paused
@@ -178,6 +177,11 @@ pub fn plan(job: &TrainingJob, seen: &Seen<'_>) -> Plan {
         }
     }
     plan
+}
+
+/// All that the job is to have pods for, in the order in which those are made.
+pub fn seats(job: &TrainingJob) -> impl Iterator<Item = Seat> {
+    Role::ALL.into_iter().flat_map(|role| (0..count(job, role)).map(move |index| (role, index)))
 }
 
 fn count(job: &TrainingJob, role: Role) -> u32 {

@@ -9,7 +9,7 @@ use shoal_core::env::{PodSettings, heartbeat_interval};
 use shoal_core::limits::MESSAGE_BYTES;
 use shoal_core::{Orders, PodReport};
 use shoal_proto::control_client::ControlClient;
-use shoal_proto::{Heartbeat, KNOWN, Malformed};
+use shoal_proto::{Heartbeat, KNOWN, Malformed, Piece};
 use shoal_transport::{Key, PublicKey, tls};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
@@ -80,17 +80,17 @@ impl Uplink {
             .keep_alive_timeout(patience)
             .connect_with_connector(connector)
             .await?;
-        let mut client = ControlClient::new(channel).max_decoding_message_size(MESSAGE_BYTES);
+        let mut client = ControlClient::new(channel);
         let (heartbeats, outgoing) = mpsc::channel(1);
         let mut request = tonic::Request::new(ReceiverStream::new(outgoing));
         request.metadata_mut().insert(KNOWN, self.heard.borrow().digest.into());
         let mut stream = client.attach(request).await?.into_inner();
         let mut older = None;
-        self.take(stream.message().await?.ok_or("it hung up")?, &mut older)?;
+        self.take(assemble(&mut stream).await?, &mut older)?;
         let remembered = older.is_some().then(|| (&*self.heard.borrow().orders).into());
         let listen = async {
             loop {
-                self.take(stream.message().await?.ok_or("it hung up")?, &mut older)?;
+                self.take(assemble(&mut stream).await?, &mut older)?;
             }
         };
         tokio::select! {
@@ -153,4 +153,16 @@ impl Uplink {
             }
         }
     }
+}
+
+async fn assemble(pieces: &mut tonic::Streaming<Piece>) -> Result<shoal_proto::Orders, Failure> {
+    let mut whole = Vec::new();
+    while whole.len() <= MESSAGE_BYTES {
+        let Piece { data, is_last } = pieces.message().await?.ok_or("it hung up")?;
+        whole.extend(data);
+        if is_last {
+            return Ok(prost::Message::decode(&*whole)?);
+        }
+    }
+    Err(Malformed("length").into())
 }

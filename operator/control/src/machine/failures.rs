@@ -136,7 +136,7 @@ impl Draft<'_> {
         let is_soon = self.machine.pause_end().is_some_and(|end| self.machine.now() < end + CALM);
         let (first, longest) = roster.backoff_seconds;
         ledger.backoff_seconds = match is_soon && !death.has_stepped {
-            true => ledger.backoff_seconds.saturating_mul(2).max(first).min(longest),
+            true => ledger.backoff_seconds.saturating_mul(2).min(longest).max(first),
             false => 0,
         };
         orders.paused = ledger.backoff_seconds > 0;

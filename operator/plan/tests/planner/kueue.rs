@@ -43,7 +43,7 @@ fn the_group_is_what_the_job_needs_and_never_has_a_pod_too_many() {
     assert_eq!(cluster[3]["metadata"]["labels"][GROUP], cluster[0]["metadata"]["labels"][GROUP]);
 
     // A dead node's pod keeps its place for good.
-    cluster[3]["spec"]["nodeName"] = "node".into();
+    cluster[3]["spec"]["nodeName"] = "other".into();
     delete(&mut cluster[1]);
     let mut view = View::default();
     view.ledger.lost.insert(cluster[1]["metadata"]["name"].as_str().unwrap().into());
