@@ -4,6 +4,7 @@
 
 mod change;
 mod orders;
+pub mod pieces;
 mod report;
 
 #[allow(clippy::all)]

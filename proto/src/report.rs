@@ -18,7 +18,6 @@ impl TryFrom<PodReport> for core::PodReport {
     type Error = Malformed;
 
     fn try_from(report: PodReport) -> Result<Self, Malformed> {
-        ensure(report.workers.len() <= limits::PROCESSES_PER_POD as usize, "worker count")?;
         Ok(Self {
             revision: report.revision,
             spare_address: address(&report.spare_address)?,

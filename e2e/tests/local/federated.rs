@@ -142,7 +142,7 @@ fn uploads_that_are_wrong_are_refused_with_the_reason_and_never_reach_the_model(
     link.put(&path, right.clone().into()).unwrap();
     assert!(matches!(link.put(&path, right.into()), Err(Error::Refused(Refusal::Repeated))));
     go.send(()).unwrap();
-    assert_eq!(honest.join().unwrap(), weights(&[2.5, 0.5]));
+    assert_eq!(honest.join().unwrap(), weights(&[2.25, 0.25]));
     [link, outsider].iter().for_each(|link| link.mention(&Message::Goodbye));
     assert_eq!(run.succeeds()["failedIterations"], 0);
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use crate::Roster;
 
@@ -25,11 +26,18 @@ pub(crate) struct Allowance {
     /// When the requests so far will have been paid for.
     paid: Mutex<Instant>,
     connections: Arc<()>,
+    /// Turns to send a long one, which bounds the memory that the job can take.
+    pub long_messages: Semaphore,
 }
 
 impl Allowance {
     pub fn new() -> Self {
-        Self { processes: 0.into(), paid: Instant::now().into(), connections: Arc::default() }
+        Self {
+            processes: 0.into(),
+            paid: Instant::now().into(),
+            connections: Arc::default(),
+            long_messages: Semaphore::new(4),
+        }
     }
 
     pub fn fit(&self, roster: &Roster) {

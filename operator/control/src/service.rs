@@ -10,11 +10,8 @@ use std::time::Duration;
 use futures::{Stream, StreamExt, stream};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use prost::Message;
-use prost::bytes::Bytes;
-use shoal_core::limits::MESSAGE_BYTES;
 use shoal_proto::control_server::{Control, ControlServer};
-use shoal_proto::{Heartbeat, KNOWN, Piece, required};
+use shoal_proto::{Heartbeat, KNOWN, Piece, pieces, required};
 use shoal_transport::tls;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
@@ -29,7 +26,10 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const HANDSHAKES: usize = 4096;
 /// Only frees the connections of dead machines. Heartbeats decide who is alive.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
-const PIECE_BYTES: usize = 8000;
+/// What a connection may have unread, and a message may have without waiting for its turn.
+const WINDOW: u32 = 128 << 10;
+/// How long a sender that has the turn may keep it.
+const LONG_MESSAGE_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl ControlPlane {
     /// Serves agents for ever.
@@ -57,12 +57,13 @@ impl ControlPlane {
         let job = tls::peer_key(stream.get_ref().1).and_then(|key| self.job_with_key(&key));
         let job = job.ok_or(io::ErrorKind::NotFound)?;
         let permit = job.allowance.connect().ok_or(io::ErrorKind::QuotaExceeded)?;
-        let service = ControlServer::new(Service(job)).max_decoding_message_size(MESSAGE_BYTES);
+        let service = ControlServer::new(Service(job)).max_decoding_message_size(pieces::BYTES);
         let connection = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(KEEP_ALIVE)
             .max_concurrent_streams(1)
-            .max_send_buf_size(PIECE_BYTES)
+            .max_send_buf_size(pieces::BYTES)
+            .initial_stream_window_size(WINDOW)
             .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
         tokio::spawn(async move { (connection.await, permit) });
         Ok(())
@@ -78,7 +79,7 @@ impl Control for Service {
 
     async fn attach(
         &self,
-        request: Request<Streaming<Heartbeat>>,
+        request: Request<Streaming<Piece>>,
     ) -> Result<Response<Self::AttachStream>, Status> {
         let orders = self.0.orders.subscribe();
         if orders.borrow().is_none() {
@@ -99,34 +100,50 @@ impl Control for Service {
             }
             Some((next.bytes, (job, orders, next.digest, false)))
         });
-        let pieces = |mut left: Bytes| {
-            stream::iter(std::iter::from_fn(move || {
-                let data = left.split_to(left.len().min(PIECE_BYTES));
-                (!data.is_empty())
-                    .then(|| Ok(Piece { data: data.into(), is_last: left.is_empty() }))
-            }))
-        };
-        Ok(Response::new(Box::pin(orders.flat_map(pieces))))
+        Ok(Response::new(Box::pin(
+            orders.flat_map(|bytes| stream::iter(pieces::cut(bytes).map(Ok))),
+        )))
     }
 }
 
-async fn listen(job: Arc<Job>, mut heartbeats: Streaming<Heartbeat>) {
+async fn listen(job: Arc<Job>, mut heartbeats: Streaming<Piece>) {
     static STREAMS: AtomicU64 = AtomicU64::new(0);
     let stream = STREAMS.fetch_add(1, Ordering::Relaxed);
     let mut name = None;
-    while let Ok(Some(heartbeat)) = heartbeats.message().await {
-        let (bytes, Heartbeat { pod, report, remembered }) = (heartbeat.encoded_len(), heartbeat);
-        let pod = name.get_or_insert(pod);
-        match (required(report, "report"), remembered.map(TryInto::try_into).transpose()) {
-            (Ok(report), Ok(remembered)) => job.hear(pod, stream, report, remembered),
-            (Err(error), _) | (_, Err(error)) => {
-                tracing::warn!(pod, %error, "ignoring an agent");
-                break;
-            }
+    while let Some(bytes) = assemble(&job, &mut heartbeats).await {
+        let heard = pieces::heartbeat(&bytes).and_then(|Heartbeat { pod, report, remembered }| {
+            let pod = name.get_or_insert_with(|| pod[..pod.floor_char_boundary(253)].to_owned());
+            job.hear(
+                pod,
+                stream,
+                required(report, "report")?,
+                remembered.map(TryInto::try_into).transpose()?,
+            );
+            Ok(())
+        });
+        let length = { bytes }.len();
+        job.allowance.spend(length).await;
+        if let Err(error) = heard {
+            tracing::warn!(pod = name, %error, "ignoring an agent");
+            break;
         }
-        job.allowance.spend(bytes).await;
     }
     if let Some(pod) = name {
         job.hang_up(&pod, stream);
     }
+}
+
+async fn assemble(job: &Job, stream: &mut Streaming<Piece>) -> Option<Vec<u8>> {
+    let mut whole = Vec::new();
+    while whole.len() <= WINDOW as usize {
+        if pieces::join(&mut whole, stream.message().await.ok()??).ok()? {
+            return Some(whole);
+        }
+    }
+    let _turn = job.allowance.long_messages.acquire().await.ok()?;
+    let rest = async {
+        while !pieces::join(&mut whole, stream.message().await.ok()??).ok()? {}
+        Some(whole)
+    };
+    tokio::time::timeout(LONG_MESSAGE_TIMEOUT, rest).await.ok()?
 }

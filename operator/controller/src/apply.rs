@@ -41,6 +41,8 @@ impl From<Refusal> for Error {
 pub struct Writer<'a> {
     pub job: &'a TrainingJob,
     pub uid: String,
+    /// Of its pods.
+    pub key: String,
     pub operator: &'a Operator,
     pub scope: &'a Scope,
 }
@@ -107,7 +109,7 @@ impl Writer<'_> {
     }
 
     async fn create_pod(&self, pod: &NewPod, secret: &str) -> Result<(), Refusal> {
-        let Self { job, uid, operator, scope } = self;
+        let Self { job, key, operator, scope, .. } = self;
         let mut secret = secret.to_owned();
         if let Some(it) = job.spec.federation.as_ref().filter(|_| pod.seat.0.is_client()) {
             let (name, is_masked) =
@@ -123,10 +125,10 @@ impl Writer<'_> {
         }
         let expected =
             Pod::new(pod.name.clone(), pod.seat, Timestamp::now()).within(pod.group.clone());
-        scope.pods.send_modify(|pods| pods.expect(uid, ObjectRef::from_obj(*job), expected));
+        scope.pods.send_modify(|pods| pods.expect(key, ObjectRef::from_obj(*job), expected));
         let created = self.post::<k8s::Pod>(&render::pod(job, pod, &operator.site, &secret)).await;
         created.map_err(|error| {
-            scope.pods.send_modify(|pods| pods.stop_expecting(uid, &pod.name));
+            scope.pods.send_modify(|pods| pods.stop_expecting(key, &pod.name));
             refusal(&error, "a pod", &pod.name)
         })
     }
@@ -177,7 +179,7 @@ impl Writer<'_> {
         };
         unless_stale(outcome, "remove a pod")?;
         let done = |pod: &mut Pod| (pod.deleting, pod.has_sidecars) = (delete, false);
-        self.scope.pods.send_modify(|pods| pods.change(&self.uid, &name, done));
+        self.scope.pods.send_modify(|pods| pods.change(&self.key, &name, done));
         Ok(())
     }
 

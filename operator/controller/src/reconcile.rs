@@ -22,8 +22,9 @@ pub async fn reconcile(job: Arc<TrainingJob>, operator: Arc<Operator>) -> Result
     let scope = operator.scope_of(&job);
     let _ = scope.pods.subscribe().wait_for(|pods| pods.listed).await;
     let started = Instant::now();
-    let writer =
-        Writer { uid: job.uid().unwrap_or_default(), job: &job, operator: &operator, scope };
+    let uid = job.uid().unwrap_or_default();
+    let key = crate::pods::key(&job.namespace().unwrap_or_default(), &uid);
+    let writer = Writer { uid, key, job: &job, operator: &operator, scope };
     let outcome = run(&writer).await;
     if let Err(error) = &outcome {
         tracing::warn!(job = %ObjectRef::from_obj(&*job), %error, "reconciling failed");
@@ -79,8 +80,8 @@ async fn run(writer: &Writer<'_>) -> Result<Action, Error> {
     }))
 }
 
-fn make_plan(Writer { job, uid, operator, scope }: &Writer<'_>) -> Plan {
-    let (pods, now) = (scope.pods.borrow().of(uid), Timestamp::now());
+fn make_plan(Writer { job, uid, key, operator, scope }: &Writer<'_>) -> Plan {
+    let (pods, now) = (scope.pods.borrow().of(key), Timestamp::now());
     let control = if shoal_plan::needs_control(job, &pods) {
         let (triggers, reference) = (scope.triggers.clone(), ObjectRef::from_obj(*job));
         let changed = move || triggers.send(&reference);

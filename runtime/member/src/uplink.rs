@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
+use prost::Message;
 use shoal_core::env::{PodSettings, heartbeat_interval};
-use shoal_core::limits::MESSAGE_BYTES;
 use shoal_core::{Orders, PodReport};
 use shoal_proto::control_client::ControlClient;
-use shoal_proto::{Heartbeat, KNOWN, Malformed, Piece};
+use shoal_proto::{Heartbeat, KNOWN, Malformed, Piece, pieces};
 use shoal_transport::{Key, PublicKey, tls};
 use tokio::net::TcpStream;
 use tokio::sync::{mpsc, watch};
@@ -137,16 +137,20 @@ impl Uplink {
 
     async fn beat(
         &self,
-        heartbeats: mpsc::Sender<Heartbeat>,
+        heartbeats: mpsc::Sender<Piece>,
         mut remembered: Option<shoal_proto::Orders>,
     ) {
         let mut report = self.report.clone();
         while let Ok(permit) = heartbeats.reserve().await {
-            permit.send(Heartbeat {
+            drop(permit); // The report is read only once there is room, so that it is the newest.
+            let heartbeat = Heartbeat {
                 pod: self.pod.pod.clone(),
                 report: Some((&*report.borrow_and_update()).into()),
                 remembered: remembered.take(),
-            });
+            };
+            for piece in pieces::cut(heartbeat.encode_to_vec().into()) {
+                let Ok(()) = heartbeats.send(piece).await else { return };
+            }
             let interval = heartbeat_interval(self.pod.heartbeat_timeout);
             if let Ok(Err(_)) = timeout(interval, report.changed()).await {
                 return;
@@ -155,14 +159,8 @@ impl Uplink {
     }
 }
 
-async fn assemble(pieces: &mut tonic::Streaming<Piece>) -> Result<shoal_proto::Orders, Failure> {
+async fn assemble(stream: &mut tonic::Streaming<Piece>) -> Result<shoal_proto::Orders, Failure> {
     let mut whole = Vec::new();
-    while whole.len() <= MESSAGE_BYTES {
-        let Piece { data, is_last } = pieces.message().await?.ok_or("it hung up")?;
-        whole.extend(data);
-        if is_last {
-            return Ok(prost::Message::decode(&*whole)?);
-        }
-    }
-    Err(Malformed("length").into())
+    while !pieces::join(&mut whole, stream.message().await?.ok_or("it hung up")?)? {}
+    Ok(Message::decode(&*whole)?)
 }
