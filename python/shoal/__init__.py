@@ -32,7 +32,7 @@ os.register_at_fork(after_in_child=_native.after_fork)
 # The agent asks for a stack when the program hangs, and for `shoal status --stacks`.
 if _stacks := os.getenv(_native.STACK_FILE):
     with contextlib.suppress(OSError):  # A child may be another user's.
-        _file = os.open(_stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        _file = os.open(_stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(_native.STACK_SIGNAL, _file)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import contextlib
 import os
 import signal
 import subprocess
@@ -77,14 +78,10 @@ def deadly(pool):
     driver = os.getpid()
 
     def f(shared, own, data):
-        mark = f"died-{shared}"
-        if (
-            shared in (3, 6)
-            and (os.getpid() == driver) == (shared == 6)
-            and not os.path.exists(mark)
-        ):
-            open(mark, "w").close()
-            os.kill(os.getpid(), signal.SIGKILL)
+        if shared in (3, 6) and (os.getpid() == driver) == (shared == 6):
+            # Only one of the two others may die, or the driver would have the last copy.
+            with contextlib.suppress(FileExistsError), open(f"died-{shared}", "x"):
+                os.kill(os.getpid(), signal.SIGKILL)
         return shared * data
 
     jobs = pool.map_rect(f, range(10))
