@@ -1,8 +1,8 @@
 """The parallel map."""
 
 import collections
-import json
 import contextlib
+import json
 import os
 import signal
 import subprocess
