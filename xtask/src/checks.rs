@@ -33,14 +33,7 @@ pub fn test(skip_nothing: bool) -> anyhow::Result<()> {
         Err(error) => skipped.push(format!("the Python and PyTorch tests: {error:#}")),
     }
     match cluster::check_host() {
-        Ok(()) => {
-            let was_up = cluster::is_up();
-            let outcome = cluster::up().and_then(|()| scenarios(None));
-            if !was_up {
-                cluster::down()?;
-            }
-            outcome?;
-        }
+        Ok(()) => cluster::during(|| scenarios(None))?,
         Err(error) => skipped.push(format!("the cluster scenarios: {error:#}")),
     }
     skipped.iter().for_each(|what| println!("SKIPPED {what}"));
@@ -69,22 +62,30 @@ pub fn scenarios(filter: Option<&str>) -> anyhow::Result<()> {
     if !Command::new(&python).args(["-c", "import shoal"]).works() {
         tools::install_package(&python)?;
     }
-    let host = command("rustc --print host-tuple").read()?.to_uppercase().replace('-', "_");
-    let run = |words: &str| {
-        // Cargo stays outside the cluster's network, and starts the test program inside it.
-        cargo(&format!("{TEST} --test cluster -- --ignored {words}"))
-            .env(
-                format!("CARGO_TARGET_{host}_RUNNER"),
-                format!("{} exec", cluster::script().display()),
-            )
-            .env("SHOAL_E2E_POWER", format!("{} node", cluster::script().display()))
-            .env("SHOAL_E2E_PYTHON", &python)
-            .env("SHOAL_E2E_TORCH_IMAGE", images::PYTHON)
-            .env("SHOAL_E2E_BUSYBOX_IMAGE", "busybox:lab")
-            .run()
-    };
+    let run = |words: &str| on_cluster(words)?.env("SHOAL_E2E_PYTHON", &python).run();
     match filter {
         Some(filter) => run(&format!("--test-threads=1 {filter}")),
         None => run("--test-threads=3 --skip alone::").and(run("--test-threads=1 alone::")),
     }
+}
+
+pub fn chaos(seed: u64, minutes: u64) -> anyhow::Result<()> {
+    cluster::during(|| {
+        on_cluster("--nocapture alone::chaos")?
+            .env("SHOAL_E2E_CHAOS_SEED", seed.to_string())
+            .env("SHOAL_E2E_CHAOS_SECONDS", (60 * minutes).to_string())
+            .run()
+    })
+}
+
+/// Cargo stays outside the cluster's network, and starts the test program inside it.
+fn on_cluster(words: &str) -> anyhow::Result<Command> {
+    let host = command("rustc --print host-tuple").read()?.to_uppercase().replace('-', "_");
+    let mut tests = cargo(&format!("{TEST} --test cluster -- --ignored {words}"));
+    tests
+        .env(format!("CARGO_TARGET_{host}_RUNNER"), format!("{} exec", cluster::script().display()))
+        .env("SHOAL_E2E_POWER", format!("{} node", cluster::script().display()))
+        .env("SHOAL_E2E_TORCH_IMAGE", images::PYTHON)
+        .env("SHOAL_E2E_BUSYBOX_IMAGE", "busybox:lab");
+    Ok(tests)
 }

@@ -28,7 +28,7 @@ fn state() -> PathBuf {
     std::env::var_os("LAB_STATE").map_or("/var/cache/shoal-lab".into(), Into::into)
 }
 
-pub fn is_up() -> bool {
+fn is_up() -> bool {
     lab("exec true").works()
 }
 
@@ -67,6 +67,16 @@ pub fn up() -> anyhow::Result<()> {
 
 pub fn down() -> anyhow::Result<()> {
     lab("down").run()
+}
+
+/// Brings the cluster up for `work`, and leaves it up only if it was.
+pub fn during(work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let was_up = is_up();
+    let outcome = up().and_then(|()| work());
+    if !was_up {
+        down()?;
+    }
+    outcome
 }
 
 /// The cluster has no provisioner, so the claims of up to three members get volumes made by hand.

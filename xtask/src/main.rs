@@ -27,6 +27,13 @@ enum Task {
         /// Only those whose names contain this
         filter: Option<String>,
     },
+    /// Strike a job and a federated instance on the test cluster with random faults, and check their results
+    Chaos {
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+        #[arg(long, default_value_t = 30)]
+        minutes: u64,
+    },
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
     /// A two-node Kubernetes cluster on this machine
@@ -63,6 +70,7 @@ fn main() -> anyhow::Result<()> {
     match task {
         Task::Test { skip_nothing } => checks::test(skip_nothing),
         Task::Scenarios { filter } => checks::scenarios(filter.as_deref()),
+        Task::Chaos { seed, minutes } => checks::chaos(seed, minutes),
         Task::Lint => checks::lint(),
         Task::Cluster(Cluster::Up) => cluster::up(),
         Task::Cluster(Cluster::Down) => cluster::down(),
