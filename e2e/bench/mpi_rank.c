@@ -1,4 +1,4 @@
-/* One MPI rank. Usage: mpi_rank SECONDS OP:BYTES...  The method is in docs/performance.md. */
+/* One MPI rank. Usage: mpi_rank SECONDS OP:BYTES...  The method is in docs/benchmarks.md. */
 #include <math.h>
 #include <mpi.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-//! Scenarios on a real cluster of two or more nodes. `docs/testing.md` says how to run them.
+//! Scenarios on a real cluster of two or more nodes. `docs/contributing.md` says how to run them.
 
 mod alone;
 mod control;
