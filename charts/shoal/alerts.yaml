@@ -1,5 +1,6 @@
 # A Prometheus rule file. docs/runbook.md has an entry for each alert.
 # A job's series change their instance with the leader, so each rule first drops the target's labels.
+# Failures are counted without delta(), which extrapolates, and so makes three of a young job's two.
 groups:
   - name: shoal
     rules:
@@ -15,7 +16,9 @@ groups:
         annotations:
           summary: "{{ $labels.job_namespace }}/{{ $labels.job_name }} holds its pods and makes no progress"
       - alert: ShoalJobFailingRepeatedly
-        expr: delta(max by (job_namespace, job_name, job_kind) (shoal_job_restarts_total)[30m:1m]) >= 3
+        expr: |
+          max by (job_namespace, job_name, job_kind) (shoal_job_restarts_total)
+          - min_over_time(max by (job_namespace, job_name, job_kind) (shoal_job_restarts_total)[30m:1m]) >= 3
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job_namespace }}/{{ $labels.job_name }} has failed three times in half an hour"
@@ -34,7 +37,8 @@ groups:
           summary: "{{ $labels.job_namespace }}/{{ $labels.job_name }} has a shard with one copy left"
       - alert: ShoalIterationsFailing
         expr: |
-          delta(max by (job_namespace, job_name, job_kind) (shoal_fl_failed_iterations_total)[1h:1m]) >= 3
+          max by (job_namespace, job_name, job_kind) (shoal_fl_failed_iterations_total)
+          - min_over_time(max by (job_namespace, job_name, job_kind) (shoal_fl_failed_iterations_total)[1h:1m]) >= 3
           and changes(max by (job_namespace, job_name, job_kind) (shoal_fl_iteration)[1h:1m]) == 0
         labels: {severity: warning}
         annotations:

@@ -23,6 +23,10 @@ tests:
       - {series: 'shoal_table_wanted_copies{job_name="single"}', values: 1x120}
       - {series: 'shoal_fl_failed_iterations_total{job_name="bumpy"}', values: 0+1x120}
       - {series: 'shoal_fl_iteration{job_name="bumpy"}', values: 0+1x120}
+      # Two failures in a job's first minutes, which delta() would stretch to over three.
+      - {series: 'shoal_job_restarts_total{job_name="young"}', values: _x59 0 2x60}
+      - {series: 'shoal_fl_failed_iterations_total{job_name="young"}', values: _x59 0 2x60}
+      - {series: 'shoal_fl_iteration{job_name="young"}', values: _x59 0x61}
 
       - {series: 'shoal_job_phase{job_name="stuck", job_kind="TrainingJob", phase="Running"}', values: 1x70 0x50}
       - {series: 'shoal_job_step{job_name="stuck", job_kind="TrainingJob"}', values: 1+9x30 271x90}
