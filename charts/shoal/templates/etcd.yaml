@@ -26,7 +26,10 @@ spec:
             - etcd
             - --name=$(POD_NAME)
             - --data-dir=/data/of-{{ $count }}
-            - --auto-compaction-retention=10m
+            # A record may have 1.5 MiB, and nothing reads old ones. By default etcd would keep thousands,
+            # in its memory and in its log on disk.
+            - --auto-compaction-retention=1m
+            - --snapshot-count=100
             - --listen-client-urls=https://0.0.0.0:2379
             - --advertise-client-urls=https://{{ $name }}.{{ .Release.Namespace }}.svc:2379
             - --listen-metrics-urls=http://0.0.0.0:2381
@@ -51,6 +54,8 @@ spec:
             {{- end }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: metadata.name}}}
+            # Not a flag, since an etcd older than 3.6 would refuse that.
+            - {name: ETCD_SNAPSHOT_CATCHUP_ENTRIES, value: "100"}
             # A peer's certificate is proof enough. A new pod's address has no reverse name yet.
             - {name: ETCD_EXPERIMENTAL_PEER_SKIP_CLIENT_SAN_VERIFICATION, value: "true"}
           ports:
@@ -58,7 +63,8 @@ spec:
             - {name: peer, containerPort: 2380}
             - {name: health, containerPort: 2381}
           readinessProbe:
-            httpGet: {path: /health, port: health}
+            # A member that is full stays in the Service, to tell the operator so.
+            httpGet: {path: "/health?exclude=NOSPACE", port: health}
             periodSeconds: 2
             timeoutSeconds: 5
           volumeMounts:
