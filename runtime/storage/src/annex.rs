@@ -35,8 +35,10 @@ impl Archive {
     }
 
     pub fn get(&self, file: &str, entry: &Entry) -> Result<Bytes, Error> {
-        self.check([(file, entry)])?;
-        self.with(async |place| place.read_checked(&format!("{ANNEXES}/{file}"), entry).await)
+        self.with(async |place| {
+            place.check_lens(ANNEXES, [(file, entry)]).await?;
+            place.read_checked(&format!("{ANNEXES}/{file}"), entry).await
+        })
     }
 
     /// Checks all that can be without reading the files.
@@ -44,12 +46,7 @@ impl Archive {
         &self,
         files: impl IntoIterator<Item = (&'a str, &'a Entry)>,
     ) -> Result<(), Error> {
-        self.with(async |place| {
-            for (file, entry) in files {
-                place.check_len(&format!("{ANNEXES}/{file}"), entry).await?;
-            }
-            Ok(())
-        })
+        self.with(async |place| place.check_lens(ANNEXES, files).await)
     }
 }
 

@@ -8,7 +8,7 @@ use shoal_core::env::S3Settings;
 
 use crate::Error;
 use crate::manifest::{self, Manifest};
-use crate::place::Place;
+use crate::place::{Place, in_batches};
 
 const CHECKPOINTS: &str = "checkpoints";
 const MANIFEST_BYTES: u64 = 64 << 20;
@@ -63,11 +63,13 @@ impl Archive {
             let earlier = folders(place).await?;
             let number = earlier.first().map_or(0, |(number, _)| *number).saturating_add(1);
             let folder = format!("{CHECKPOINTS}/{number:06}-step-{step}");
-            for (name, bytes) in files {
-                if let Err(error) = place.write(&format!("{folder}/{name}"), bytes.clone()).await {
-                    let _ = place.remove_folder(&folder).await; // It may be what fills the disk.
-                    return Err(error);
-                }
+            let writes = files.iter().map(|(name, bytes)| {
+                let file = format!("{folder}/{name}");
+                (bytes.len() as u64, async move { place.write(&file, bytes.clone()).await })
+            });
+            if let Err(error) = in_batches(writes).await {
+                let _ = place.remove_folder(&folder).await; // It may be what fills the disk.
+                return Err(error);
             }
             place
                 .write(&manifest_in(&folder), Manifest::of(step, files, annexes.clone()).encode())
@@ -186,9 +188,7 @@ async fn inspect(place: &Place, folder: &str) -> Result<Option<Manifest>, Error>
     let Some(len) = place.len(&manifest_in(folder)).await? else { return Ok(None) };
     let manifest =
         Manifest::decode(&place.read(&manifest_in(folder), len.min(MANIFEST_BYTES)).await?)?;
-    for (name, entry) in &manifest.files {
-        place.check_len(&format!("{folder}/{name}"), entry).await?;
-    }
+    place.check_lens(folder, manifest.files.iter().map(|(name, entry)| (&**name, entry))).await?;
     Ok(Some(manifest))
 }
 
@@ -197,12 +197,11 @@ async fn read(
     folder: &str,
 ) -> Result<Option<(u64, BTreeMap<String, Bytes>)>, Error> {
     let Some(manifest) = inspect(place, folder).await? else { return Ok(None) };
-    let mut files = BTreeMap::new();
-    for (name, entry) in manifest.files {
-        let bytes = place.read_checked(&format!("{folder}/{name}"), &entry).await?;
-        files.insert(name, bytes);
-    }
-    Ok(Some((manifest.step, files)))
+    let reads = manifest.files.iter().map(|(name, entry)| {
+        (entry.bytes, async move { place.read_checked(&format!("{folder}/{name}"), entry).await })
+    });
+    let contents = in_batches(reads).await?;
+    Ok(Some((manifest.step, manifest.files.into_keys().zip(contents).collect())))
 }
 
 fn manifest_in(folder: &str) -> String {

@@ -15,6 +15,9 @@ pub mod export;
 mod manifest;
 mod memory;
 mod place;
+mod s3;
+
+use std::iter::successors;
 
 pub use archive::{Archive, Snapshot, read_file};
 pub use bundle::{Bundle, Tensor};
@@ -43,9 +46,9 @@ impl From<std::io::Error> for Error {
 
 impl From<object_store::Error> for Error {
     fn from(error: object_store::Error) -> Self {
-        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
-        let (all, root) = (error.to_string(), causes.last().map(ToString::to_string));
-        // The rest tells of each retry, and would make every failure look new.
-        Self::Unreachable(root.unwrap_or(all))
+        let causes = || successors(Some(&error as &dyn std::error::Error), |e| e.source());
+        let refusal = causes().find_map(|cause| s3::refusal(cause.downcast_ref()?));
+        // The other causes tell of each retry, and would make every failure look new.
+        Self::Unreachable(refusal.unwrap_or_else(|| causes().last().unwrap_or(&error).to_string()))
     }
 }

@@ -2,22 +2,23 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use bytes::Bytes;
+use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::aws::AmazonS3Builder;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
+use object_store::{ObjectStore, ObjectStoreExt, WriteMultipart};
 use shoal_core::env::S3Settings;
 
-use crate::{Entry, Error, Pages};
+use crate::{Entry, Error, Pages, s3};
 
 /// S3 takes parts of 5 MiB to 5 GiB, and at most 10,000 of them.
 const PART_BYTES: usize = 16 << 20;
 const PARTS: usize = 10_000;
 const PARTS_AT_ONCE: usize = 4;
+const FILES_AT_ONCE: usize = 32;
 
 pub struct Place {
     store: Box<dyn ObjectStore>,
@@ -38,23 +39,9 @@ impl Place {
             let store = Box::new(LocalFileSystem::new().with_fsync(true));
             return Ok(Self { store, prefix, folder: Some(folder) });
         };
-        #[allow(deprecated)] // As in the rest of Shoal: ring is built already.
-        let _ = rustls::crypto::ring::default_provider().install_default();
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        // Callers try again by themselves, once they have said what is wrong.
-        let retry_timeout = Duration::from_secs(60);
-        let retry = RetryConfig { max_retries: 3, retry_timeout, ..RetryConfig::default() };
-        let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
-        builder = builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "120s");
-        if let Some(endpoint) = &s3.endpoint {
-            builder = builder.with_endpoint(endpoint);
-        }
-        if let Some(region) = &s3.region {
-            builder = builder.with_region(region);
-        }
-        let endpoint = builder.get_config_value(&AmazonS3ConfigKey::Endpoint);
-        let is_plain = endpoint.is_some_and(|endpoint| endpoint.starts_with("http://"));
-        let store = builder.with_allow_http(is_plain).build().map_err(|error| invalid(&error))?;
+        let store = s3::open(AmazonS3Builder::from_env(), bucket, s3);
+        let store = store.map_err(|error| invalid(&error))?;
         let prefix = Path::parse(prefix).map_err(|error| invalid(&error))?;
         Ok(Self { store: Box::new(store), prefix, folder: None })
     }
@@ -73,7 +60,17 @@ impl Place {
         }
     }
 
-    pub async fn check_len(&self, file: &str, Entry { bytes, .. }: &Entry) -> Result<(), Error> {
+    /// Checks the lengths of `files`, which are in `folder`.
+    pub async fn check_lens<'a>(
+        &self,
+        folder: &str,
+        files: impl IntoIterator<Item = (&'a str, &'a Entry)>,
+    ) -> Result<(), Error> {
+        let check = async |name, entry| self.check_len(&format!("{folder}/{name}"), entry).await;
+        in_batches(files.into_iter().map(|(name, entry)| (0, check(name, entry)))).await.map(drop)
+    }
+
+    async fn check_len(&self, file: &str, Entry { bytes, .. }: &Entry) -> Result<(), Error> {
         match self.len(file).await? {
             None => Err(damaged(file, "is missing")),
             Some(len) if len != *bytes => {
@@ -147,8 +144,29 @@ impl Place {
     }
 
     fn path(&self, relative: &str) -> Path {
-        self.prefix.parts().chain(Path::from(relative).parts()).collect()
+        // `from` escapes such characters as `[` and `é`, so it is only for names like `..`.
+        let relative = Path::parse(relative).unwrap_or_else(|_| Path::from(relative));
+        self.prefix.parts().chain(relative.parts()).collect()
     }
+}
+
+/// Runs tasks that each move so many bytes. Small ones go together, since in S3 each costs a round
+/// trip. None is dropped half done, which would leave its upload behind.
+pub async fn in_batches<T>(
+    tasks: impl IntoIterator<Item = (u64, impl Future<Output = Result<T, Error>>)>,
+) -> Result<Vec<T>, Error> {
+    let (mut tasks, mut results) = (tasks.into_iter().peekable(), Vec::new());
+    while let Some((mut bytes, first)) = tasks.next() {
+        let mut fits = |(len, _): &(u64, _)| {
+            bytes = bytes.saturating_add(*len);
+            bytes <= (PART_BYTES * PARTS_AT_ONCE) as u64
+        };
+        let more = std::iter::from_fn(|| tasks.next_if(&mut fits)).map(|(_, task)| task);
+        for result in join_all(std::iter::once(first).chain(more).take(FILES_AT_ONCE)).await {
+            results.push(result?);
+        }
+    }
+    Ok(results)
 }
 
 fn damaged(file: &str, how: &str) -> Error {

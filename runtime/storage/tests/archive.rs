@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use shoal_storage::{Archive, Bundle, Bytes, Dtype, Error, Tensor, export};
+use shoal_storage::{Archive, Bundle, Bytes, Dtype, Error, Tensor, export, read_file};
 
 fn archive(folder: &Path) -> Archive {
     Archive::new(folder.to_str().unwrap(), &<_>::default())
@@ -29,6 +29,23 @@ fn files_of_any_size_come_back_from_a_folder_of_any_name() {
             assert!(archive.newest(drop).unwrap().unwrap().files == files(len));
         }
     }
+}
+
+#[test]
+fn many_files_come_back_under_their_own_names() {
+    let root = tempfile::tempdir().unwrap();
+    let archive = archive(root.path());
+    let files = (0..70).map(|rank| (format!("local-{rank}"), vec![rank; 3].into())).collect();
+    archive.save(1, &files, 1).unwrap();
+    assert_eq!(archive.newest(drop).unwrap().unwrap().files, files);
+}
+
+#[test]
+fn a_file_of_any_name_is_read() {
+    let root = tempfile::tempdir().unwrap();
+    let path = root.path().join("modèle [v2] ~50%.safetensors");
+    fs::write(&path, "weights").unwrap();
+    assert_eq!(read_file(path.to_str().unwrap(), &<_>::default()).unwrap(), "weights");
 }
 
 #[test]
