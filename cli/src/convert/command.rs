@@ -5,9 +5,6 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use shoal_core::torchrun::{self, Flag};
 
-/// What Shoal tells torchrun itself, beside all of `rdzv-*`.
-const SHAPE: [&str; 6] =
-    ["nnodes", "nproc-per-node", "node-rank", "master-addr", "master-port", "standalone"];
 /// Kubeflow puts these in the pod's spec, where `$(NAME)` finds them. Shoal gives them to each process.
 const LATE: [&str; 5] = ["RANK)", "WORLD_SIZE)", "MASTER_ADDR)", "MASTER_PORT)", "PET_"];
 
@@ -37,9 +34,7 @@ pub fn adapt(
     let is_own = |flag: &Flag<'_>| {
         flag.name == "nproc-per-node" && flag.value.contains('$') && !flag.value.contains("PET_")
     };
-    let is_shape = |flag: &Flag<'_>| {
-        (SHAPE.contains(&&*flag.name) || flag.name.starts_with("rdzv-")) && !is_own(flag)
-    };
+    let is_shape = |flag: &Flag<'_>| flag.is_shape() && !is_own(flag);
     let flags: Vec<_> = torchrun::flags(&whole).into_iter().filter(is_shape).collect();
     let [command, args] = [&whole[..split], &whole[split..]]
         .map(|words| Vec::from_iter(words.iter().filter_map(|word| without(word, &flags))));

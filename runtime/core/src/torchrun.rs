@@ -14,6 +14,16 @@ pub struct Conflict {
 const LAUNCHER_MODULES: [&str; 2] = ["torch.distributed.run", "torch.distributed.launch"];
 const SWITCHES: [&str; 7] =
     ["standalone", "m", "module", "no-python", "run-path", "use-env", "virtual-local-rank"];
+/// With the switches, the flags that matter here. torchrun takes any clear start of a flag's name.
+const SHAPE: [&str; 7] = [
+    "nnodes",
+    "nproc-per-node",
+    "node-rank",
+    "master-addr",
+    "master-port",
+    "rdzv-backend",
+    "rdzv-endpoint",
+];
 
 pub fn is_launcher(command: &[String]) -> bool {
     launcher_arguments(command).is_some()
@@ -28,6 +38,13 @@ pub struct Flag<'a> {
     pub value: &'a str,
 }
 
+impl Flag<'_> {
+    /// Whether it says what Shoal tells torchrun itself.
+    pub fn is_shape(&self) -> bool {
+        SHAPE.contains(&&*self.name) || self.name == "standalone" || self.name.starts_with("rdzv-")
+    }
+}
+
 pub fn flags(command: &[String]) -> Vec<Flag<'_>> {
     let (mut words, mut flags) =
         (launcher_arguments(command).unwrap_or_default().into_iter(), Vec::new());
@@ -35,7 +52,15 @@ pub fn flags(command: &[String]) -> Vec<Flag<'_>> {
     while let Some(word) = words.next().filter(|word| word.starts_with('-')) {
         let (written, value) = word.split_once('=').map_or((word, None), |(f, v)| (f, Some(v)));
         let name = written.trim_start_matches('-').replace('_', "-");
-        let is_apart = value.is_none() && !SWITCHES.contains(&&*name);
+        let is_long = written.starts_with("--");
+        let mut whole = SHAPE.iter().chain(&SWITCHES).filter(|whole| whole.starts_with(&name));
+        let name = match (whole.next(), whole.next()) {
+            (Some(&whole), None) if is_long => whole.into(),
+            _ => name,
+        };
+        // A short flag's value may follow at once, as in `-t3`.
+        let is_apart =
+            value.is_none() && !SWITCHES.contains(&&*name) && (is_long || name.len() == 1);
         let value = value.or_else(|| is_apart.then(|| words.next())?).unwrap_or_default();
         flags.push(Flag { written, name, value });
     }
@@ -43,7 +68,14 @@ pub fn flags(command: &[String]) -> Vec<Flag<'_>> {
 }
 
 pub fn check(command: &[String], replicas: u32, processes: u32) -> Result<(), Conflict> {
-    for Flag { written: flag, name, value } in flags(command) {
+    let flags = flags(command);
+    let has_endpoint = flags.iter().any(|flag| flag.name == "rdzv-endpoint");
+    for Flag { written: flag, name, value } in flags {
+        // The other backends ignore `PET_MASTER_ADDR`, so each pod would wait by itself.
+        let meets_elsewhere = match &*name {
+            "rdzv-backend" => value != "static" && !has_endpoint,
+            name => ["standalone", "node-rank", "master-addr", "rdzv-endpoint"].contains(&name),
+        };
         let fix = match &*name {
             _ if value.contains('$') => continue,
             "nnodes" if value.split(':').any(|count| count != replicas.to_string()) => {
@@ -52,7 +84,7 @@ pub fn check(command: &[String], replicas: u32, processes: u32) -> Result<(), Co
             "nproc-per-node" if value.parse().is_ok_and(|count: u32| count != processes) => {
                 format!("remove it, and set processesPerPod to {value} (now {processes})")
             }
-            "standalone" | "node-rank" | "master-addr" | "rdzv-endpoint" if replicas > 1 => {
+            _ if meets_elsewhere && replicas > 1 => {
                 format!("remove it, and Shoal will tell torchrun how its {replicas} pods meet")
             }
             _ => continue,
@@ -124,6 +156,9 @@ mod tests {
             ("torchrun|--nproc_per_node=4|a.py", "set processesPerPod to 4"),
             ("torchrun|--tee|3|--nnodes|1:4|a.py", "replicas (now 2)"),
             ("sh|-c|torchrun --standalone a.py", "remove it"),
+            ("torchrun|--rdzv_backend=c10d|a.py", "how its 2 pods meet"),
+            ("torchrun|--nnode=1|a.py", "replicas (now 2)"),
+            ("torchrun|-t3|--nproc_per|4|a.py", "set processesPerPod to 4"),
         ] {
             let error = check(&words(command), 2, 1).unwrap_err().to_string();
             assert!(error.contains(fix), "{error}");
@@ -136,6 +171,7 @@ mod tests {
             "torchrun|--nnodes=2|--nproc-per-node|1|a.py",
             "torchrun|a.py|--nnodes=9",
             "sh|-c|torchrun --node-rank $PET_NODE_RANK a.py",
+            "sh|-c|torchrun --rdzv-backend c10d --rdzv-endpoint $MASTER_ADDR:$MASTER_PORT a.py",
         ] {
             assert_eq!(check(&words(command), 2, 1), Ok(()));
         }
