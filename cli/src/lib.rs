@@ -74,6 +74,11 @@ enum Workload {
     Recommend(shoal_workloads::recommend::Arguments),
 }
 
+/// The subcommands and their arguments.
+pub fn grammar() -> clap::Command {
+    Command::command()
+}
+
 /// Runs the command line `arguments`, which begin with the program's name, and returns the exit
 /// code. `program` is a file that runs this command again.
 pub fn main(arguments: impl IntoIterator<Item = OsString>, program: &Path) -> u8 {
@@ -87,7 +92,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, program: &Path) -> u8
         Command::Convert(convert) => convert::run(&convert).map(done),
         Command::Completion { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "shoal", &mut script);
+            clap_complete::generate(shell, &mut grammar(), "shoal", &mut script);
             std::io::stdout().write_all(&script).map(done).map_err(Into::into)
         }
         Command::Workload(Workload::Classify(classify)) => {

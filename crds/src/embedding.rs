@@ -59,13 +59,17 @@ pub struct EmbeddingStatus {
     pub servers: i32,
     /// The spec's servers, which those were added to.
     pub specified_servers: i32,
+    /// Servers that are up, and are to stay.
     pub ready_servers: i32,
-    /// Of the shard that has the fewest.
+    /// Copies of the shard that has the fewest.
     pub copies: i32,
     /// Copies of shards that have yet to reach their servers.
     pub moving_shards: i32,
+    /// The rows of all tables, with expired ones that are not yet freed.
     pub rows: i64,
+    /// What every copy of the rows takes in memory.
     pub memory_bytes: i64,
+    /// What every copy of the rows takes on disk.
     pub disk_bytes: i64,
     /// Why shards cannot move, such as for a scale-down that would not fit.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -23,6 +23,7 @@ pub struct FailurePolicy {
     #[x_kube(validation = between(0, 86_400))]
     #[serde(default = "number::<1>")]
     pub backoff_seconds: i32,
+    /// The longest pause before a restart.
     #[x_kube(validation = between(0, 86_400))]
     #[serde(default = "number::<60>")]
     pub max_backoff_seconds: i32,
@@ -41,6 +42,7 @@ pub struct FailurePolicy {
 #[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FailureRule {
+    /// RestartForFree spends none of maxRestarts. Fail saves a checkpoint first.
     pub action: FailureAction,
     /// A signal's is 128 and its number.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -48,6 +50,7 @@ pub struct FailureRule {
     #[x_kube(validation = is_filled())]
     #[x_kube(validation = Rule::new("self.all(code, code >= 1 && code <= 255)").message("must be between 1 and 255"))]
     pub exit_codes: Option<Vec<i32>>,
+    /// How the process ended. Frozen and Hung are for passing the heartbeat and the hang timeout.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "reasons")]
     #[x_kube(validation = is_filled())]

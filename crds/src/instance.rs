@@ -70,7 +70,7 @@ pub struct FLInstanceSpec {
     /// How many iterations are to succeed. It may be raised until the instance has finished.
     #[x_kube(validation = between(1, 10_000))]
     pub iterations: i32,
-    /// `kubectl scale` changes it, even while the instance runs.
+    /// The number of server pods. `kubectl scale` changes it, even while the instance runs.
     #[serde(default = "number::<1>")]
     #[x_kube(validation = between(1, 64))]
     pub servers: i32,
@@ -140,7 +140,7 @@ pub struct Cohort {
     #[serde(default = "number::<600>")]
     #[x_kube(validation = between(1, LONGEST_WINDOW))]
     pub update_window_seconds: i32,
-    /// How long they have for each of secure aggregation's own rounds.
+    /// How long clients have for each of secure aggregation's own rounds.
     #[serde(default = "number::<30>")]
     #[x_kube(validation = between(1, LONGEST_WINDOW))]
     pub masking_window_seconds: i32,
@@ -155,6 +155,7 @@ impl Cohort {
 /// Masks updates, so that servers see only their sum.
 #[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
 pub struct SecureAggregation {
+    /// Without it, servers see each update.
     #[serde(default = "yes")]
     pub enabled: bool,
     /// How many others each client agrees masks with. If absent, enough for the cohort's size.
@@ -173,6 +174,7 @@ pub struct Privacy {
     /// The noise on a sum has a deviation of so many clipNorms.
     #[x_kube(validation = Rule::new("self >= 0.001 && self <= 10000.0").message("must be between 0.001 and 10000"))]
     pub noise_multiplier: f64,
+    /// The δ of the (ε, δ) bound.
     #[serde(default = "usual_delta")]
     #[x_kube(validation = Rule::new("self > 0.0 && self < 1.0").message("must be above 0 and below 1"))]
     pub delta: f64,
@@ -190,6 +192,7 @@ fn usual_delta() -> f64 {
 #[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Evaluation {
+    /// The iterations between evaluations.
     #[serde(default = "number::<1>")]
     #[x_kube(validation = between(1, i32::MAX))]
     pub every_iterations: i32,
@@ -216,6 +219,7 @@ pub struct Model {
 #[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Hybrid {
+    /// How long the owner has to retrain.
     #[serde(default = "number::<600>")]
     #[x_kube(validation = between(1, LONGEST_WINDOW))]
     pub window_seconds: i32,
@@ -227,6 +231,7 @@ pub struct Hybrid {
 /// Clients that the instance runs itself, named client-0, client-1 and so on.
 #[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
 pub struct Clients {
+    /// The number of client pods.
     #[serde(default = "number::<1>")]
     #[x_kube(validation = between(0, MOST_CLIENTS))]
     pub replicas: i32,
@@ -236,6 +241,7 @@ pub struct Clients {
 /// How clients outside the cluster reach the servers' Service, whose port is 443.
 #[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
 pub struct Expose {
+    /// The Service's.
     #[serde(default, rename = "type")]
     pub kind: ServiceType,
     /// What `shoal enroll` writes into credentials. If absent, the load balancer's address.
@@ -268,15 +274,16 @@ pub struct FLInstanceStatus {
 pub struct RoundsStatus {
     /// Iterations that have succeeded.
     pub iteration: i64,
+    /// Attempts that failed, and were made again.
     pub failed_iterations: i64,
     /// The privacy budget that is spent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub epsilon: Option<f64>,
     /// The round that is open: join, shares, update, vouch or reveal.
     pub round: String,
-    /// The first 20 clients that it waits for.
+    /// The first 20 clients that the round waits for.
     pub late_clients: Vec<String>,
-    /// Those that have ever called, and so are owed the final model.
+    /// Clients that have ever called, and so are owed the final model.
     pub clients: i32,
     /// The updates that went into the last iteration.
     pub updates: i32,

@@ -9,10 +9,12 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TrainingJobStatus {
+    /// Succeeded and Failed are final.
     pub phase: Phase,
     /// A sentence for a person.
     pub message: String,
-    /// What holds the job up, in one word, if anything does.
+    /// What holds the job up, if anything does: Workers, Servers, Restart, Backoff, State, Donor,
+    /// Heartbeats, Checkpoint, Storage, Store (etcd), Resume or Exit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting_for: Option<String>,
     /// The last final step of an elastic program.
@@ -47,6 +49,7 @@ pub struct TrainingJobStatus {
     /// The image that brings Shoal to the job's pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shoal_image: Option<String>,
+    /// The Secrets for pulling that image.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub shoal_image_pull_secrets: Vec<String>,
     /// What a drain has to wait for, by role.
@@ -63,13 +66,16 @@ pub struct TrainingJobStatus {
     pub retry_time: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_failure: Option<LastFailure>,
+    /// When the job first ran, or failed without running.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
     /// When the step or the metrics last changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_progress_time: Option<Time>,
+    /// When the job succeeded or failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_time: Option<Time>,
+    /// The generation of the spec that this status answers.
     pub observed_generation: i64,
     /// Selects the job's pods.
     pub selector: String,
@@ -106,16 +112,20 @@ impl fmt::Display for Phase {
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DisruptionBudget {
+    /// The pods that the budget covers.
     pub pods: Vec<String>,
+    /// So many of its pods must stay.
     pub min_available: i32,
 }
 
 /// The newest durable checkpoint.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct LastCheckpoint {
+    /// The last step that it holds.
     pub step: i64,
     /// What resumeFrom and `shoal export --from` take.
     pub uri: String,
+    /// When it was written.
     pub time: Time,
 }
 
@@ -123,13 +133,16 @@ pub struct LastCheckpoint {
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct LastFailure {
+    /// The pod's name.
     pub pod: String,
     /// Which of the pod's processes. Absent when the whole pod failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub local_rank: Option<i32>,
+    /// What happened, in words.
     pub reason: String,
-    /// The last lines that it wrote.
+    /// The last 20 lines that it wrote.
     pub log: Vec<String>,
+    /// The last final step before it.
     pub step: i64,
 }
 

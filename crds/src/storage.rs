@@ -25,6 +25,7 @@ pub struct Storage {
     #[x_kube(validation = Rule::new("self.matches('^https?://[^/ ]+')")
         .message("must begin with https:// or http://"))]
     pub endpoint: Option<String>,
+    /// The bucket's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub region: Option<String>,
     /// A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
@@ -36,6 +37,7 @@ pub struct Storage {
 #[derive(Clone, Debug, Deserialize, KubeSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
+    /// The time between checkpoints.
     #[serde(default = "number::<300>")]
     #[x_kube(validation = between(1, i32::MAX))]
     pub every_seconds: i32,

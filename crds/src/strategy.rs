@@ -19,6 +19,7 @@ const ADAPTIVE: &[&str] = &["FedAdam", "FedAdagrad", "FedYogi"];
 #[x_kube(validation = Rule::new("self.name != 'q-FFL' || has(self.clientLearningRate)")
     .message("q-FFL needs clientLearningRate"))]
 pub struct Strategy {
+    /// The rule. Median, TrimmedMean and Krum look at each update, and withstand clients that lie.
     #[serde(default)]
     pub name: StrategyName,
     /// The servers'. If absent, 0.01 for FedAdam, FedAdagrad, FedYogi and FedMeta, and otherwise 1.

@@ -66,3 +66,8 @@ pub fn send_garbage(port: u16, garbage: &[u8]) {
     let _ = socket.write_all(garbage).and_then(|()| socket.shutdown(Shutdown::Write));
     let _ = socket.read_to_end(&mut Vec::new());
 }
+
+/// Runs the manual's Rust example as a doctest.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/collectives.md")]
+struct Manual;

@@ -5,19 +5,28 @@ use std::process::Command;
 
 use anyhow::ensure;
 
-use crate::shell::{Run, cargo, command};
-use crate::{cluster, images, tools};
+use crate::shell::{Run, as_user, cargo, command};
+use crate::{cluster, directions, images, tools};
 
 const TEST: &str = "test --locked --workspace";
 
 pub fn lint() -> anyhow::Result<()> {
     cargo("fmt --all --check").run()?;
+    directions::check()?;
+    let deny = "--locked --workspace check licenses sources";
+    as_user(Command::new(tools::cargo_deny()?)).args(deny.split(' ')).run()?;
     cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
     let python = tools::python()?;
     for words in ["ruff check", "ruff format --check", "mypy"] {
         Command::new(&python).arg("-m").args(words.split(' ')).run()?;
     }
     Ok(())
+}
+
+/// Each generated file has a test with "is_current" in its name.
+pub fn generate() -> anyhow::Result<()> {
+    let tests = "--test crd --test reference --test manual --bin shoal-operator is_current";
+    cargo(&format!("{TEST} {tests}")).env(xtask::UPDATE, "1").run()
 }
 
 pub fn test(skip_nothing: bool) -> anyhow::Result<()> {

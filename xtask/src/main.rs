@@ -3,6 +3,7 @@
 mod bundle;
 mod checks;
 mod cluster;
+mod directions;
 mod images;
 mod shell;
 mod tools;
@@ -34,7 +35,7 @@ enum Task {
         #[arg(long, default_value_t = 30)]
         minutes: u64,
     },
-    /// Run rustfmt, clippy, ruff and mypy
+    /// Run rustfmt, clippy, ruff and mypy, and check the dependencies' directions, licences and sources
     Lint,
     /// A two-node Kubernetes cluster on this machine
     #[command(subcommand)]
@@ -52,8 +53,8 @@ enum Task {
         #[arg(default_value = "target/gpu-bundle")]
         folder: PathBuf,
     },
-    /// Write the chart's CRD afresh from the Rust types
-    Crds,
+    /// Write the chart's CRDs and docs/reference afresh from the code
+    Generate,
 }
 
 #[derive(Subcommand)]
@@ -81,6 +82,6 @@ fn main() -> anyhow::Result<()> {
         }
         Task::Binaries { folder } => images::binaries(&caller.join(folder)),
         Task::GpuBundle { folder } => bundle::build(&caller.join(folder)),
-        Task::Crds => cargo("test --workspace --test crd").env("SHOAL_UPDATE", "1").run(),
+        Task::Generate => checks::generate(),
     }
 }

@@ -54,12 +54,26 @@ pub fn install_package(python: &Path) -> anyhow::Result<()> {
 
 /// SeaweedFS, whose S3 the tests use.
 pub fn weed() -> anyhow::Result<PathBuf> {
-    let environment = cache()?.join("seaweedfs");
-    if !environment.join("bin/weed").exists() {
-        let mut install = command("micromamba create -qy -c conda-forge seaweedfs=4 -p");
-        install.arg(&environment).run().context("installing SeaweedFS takes micromamba")?;
+    conda_forge("seaweedfs", "4", "weed")
+}
+
+/// It takes minutes to compile, so one that is not on the path comes ready-made.
+pub fn cargo_deny() -> anyhow::Result<PathBuf> {
+    if command("cargo-deny --version").works() {
+        return Ok("cargo-deny".into());
     }
-    Ok(environment.join("bin/weed"))
+    conda_forge("cargo-deny", "0.19", "cargo-deny")
+}
+
+fn conda_forge(package: &str, version: &str, program: &str) -> anyhow::Result<PathBuf> {
+    let environment = cache()?.join(package);
+    let program = environment.join("bin").join(program);
+    if !program.exists() {
+        let words = format!("micromamba create -qy -c conda-forge {package}={version} -p");
+        let installed = command(&words).arg(&environment).run();
+        installed.with_context(|| format!("installing {package} takes micromamba"))?;
+    }
+    Ok(program)
 }
 
 fn cache() -> anyhow::Result<PathBuf> {

@@ -3,6 +3,9 @@
 //! A job is labelled `job_namespace`, `job_name` and `job_kind`, since Prometheus gives `job` and
 //! `namespace` to the scrape's target.
 
+#[cfg(test)]
+mod reference;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -15,9 +18,13 @@ use shoal_crds::{Phase, TrainingJob, TrainingJobStatus};
 
 /// A figure, its name after `shoal_table_`, and its meaning. Microseconds are shown as seconds.
 const TABLES: [(Figure, &str, &str); 14] = [
-    (Figure::Rows, "rows", "Rows in the job's embedding tables"),
-    (Figure::MemoryBytes, "memory_bytes", "Memory that all their copies take"),
-    (Figure::DiskBytes, "disk_bytes", "Rows that have spilled to disk"),
+    (
+        Figure::Rows,
+        "rows",
+        "Rows in the job's embedding tables, with expired ones that are not yet freed",
+    ),
+    (Figure::MemoryBytes, "memory_bytes", "Memory that all copies of the rows take"),
+    (Figure::DiskBytes, "disk_bytes", "Disk that all copies of spilled rows take"),
     (Figure::Servers, "servers", "Servers that hold shards"),
     (Figure::Copies, "copies", "Copies of the shard that has the fewest"),
     (
@@ -30,7 +37,7 @@ const TABLES: [(Figure, &str, &str); 14] = [
     (Figure::HostHits, "host_hits_total", "Rows found in a cache's host tier"),
     (Figure::Misses, "misses_total", "Rows that lookups asked servers for"),
     (Figure::Swaps, "swaps_total", "Rows that moved between a cache's tiers"),
-    (Figure::Lookups, "lookups_total", "Lookups"),
+    (Figure::Lookups, "lookups_total", "Lookups that workers have made"),
     (Figure::LookupMicros, "lookup_seconds_total", "Time in lookups"),
     (Figure::WaitMicros, "wait_seconds_total", "Time in which lookups waited for servers"),
 ];
@@ -105,7 +112,7 @@ impl Series<'_> {
             self.add("job_checkpoint_step", "The last durable checkpoint's step", last.step as f64);
             self.add(
                 "job_checkpoint_timestamp_seconds",
-                "When it was written",
+                "When the last durable checkpoint was written",
                 last.time.0.as_second() as f64,
             );
         }
@@ -123,7 +130,7 @@ impl Series<'_> {
             let late = Timestamp::now().duration_since(since.0).as_secs_f64() - f64::from(every);
             self.add(
                 "job_checkpoint_overdue_seconds",
-                "How long ago the next one was due",
+                "How long ago the next checkpoint was due, while there are unsaved steps",
                 late.max(0.0),
             );
         }
@@ -151,15 +158,19 @@ impl Series<'_> {
         if let Some(pace) = view.pace {
             self.add(
                 "job_collectives_share",
-                "The ranks' mean share of time in collective calls",
+                "The ranks' mean share of the last 5 s or so in collective calls",
                 pace.mean,
             );
             self.add(
                 "job_slowest_rank",
-                "The rank that spends least in them",
+                "The rank that spends least in collective calls, and so keeps the others waiting",
                 pace.slowest_rank as f64,
             );
-            self.add("job_slowest_rank_collectives_share", "That rank's share", pace.least);
+            self.add(
+                "job_slowest_rank_collectives_share",
+                "The slowest rank's share of time in collective calls",
+                pace.least,
+            );
         }
         if view.tables.figures[Figure::Copies] > 0 {
             let wanted = self.job.spec.embedding.as_ref().map_or(1, |it| it.copies.min(it.servers));

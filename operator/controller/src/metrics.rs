@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;
+use prometheus::proto::MetricFamily;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntGauge, Registry, Result};
 use shoal_control::ControlPlane;
 use shoal_crds::TrainingJob;
@@ -44,10 +45,14 @@ impl Metrics {
         })
     }
 
+    pub fn gather(&self) -> Vec<MetricFamily> {
+        self.registry.gather()
+    }
+
     /// Only the leader has jobs.
     pub fn render(&self, led: Option<(Vec<Arc<TrainingJob>>, &ControlPlane)>) -> Result<String> {
         self.leader.set(led.is_some().into());
-        let mut families = self.registry.gather();
+        let mut families = self.gather();
         families.extend(
             led.into_iter().flat_map(|(jobs, plane)| crate::job_metrics::gather(&jobs, plane)),
         );
