@@ -61,9 +61,11 @@ pub fn group(job: &TrainingJob, nonce: &str) -> String {
     own(job, &format!("-{}", &digest(nonce)[..5]))
 }
 
-/// A Service's name must begin with a letter.
+/// A Service's name must begin with a letter and have no dot, yet `a.b` must not take `a-b`'s.
 pub fn service(job: &TrainingJob) -> String {
-    shortened(&format!("fl-{}", job.name_any().replace('.', "-")), LONGEST)
+    let name = job.name_any();
+    let mark = if name.contains('.') { format!("-{}", &digest(&name)[..8]) } else { String::new() };
+    shortened(&format!("fl-{}{mark}", name.replace('.', "-")), LONGEST)
 }
 
 fn with_suffix(job: &TrainingJob, suffix: &str) -> String {

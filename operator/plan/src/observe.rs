@@ -80,6 +80,9 @@ impl Pod {
             status.container_statuses.iter().flatten().partition(is_main);
         let is =
             |kind, value: &str| condition(&status, kind).is_some_and(|found| found.status == value);
+        // Load balancers' controllers add such gates, and the kubelet then clears Ready alone too.
+        let is_held_back = condition(&status, "Ready")
+            .is_some_and(|ready| ready.reason.as_deref() == Some("ReadinessGatesNotReady"));
         let avoids = pod.metadata.annotations.as_ref().and_then(|all| all.get(AVOIDS));
         let role = Role::named(pod.metadata.labels.as_ref()?.get(ROLE_LABEL)?);
         let has_succeeded =
@@ -109,7 +112,7 @@ impl Pod {
             created: pod.metadata.creation_timestamp.as_ref()?.0,
             deleting: pod.metadata.deletion_timestamp.is_some(),
             // The node controller clears Ready alone. A failing probe would clear both.
-            doubted: is("Ready", "False") && is("ContainersReady", "True"),
+            doubted: is("Ready", "False") && is("ContainersReady", "True") && !is_held_back,
             has_sidecars: spec.active_deadline_seconds != Some(1)
                 && sidecars.into_iter().any(is_running),
             state,
@@ -142,8 +145,9 @@ fn state(status: &k8s::PodStatus, main: Option<&ContainerStatus>) -> PodState {
     let by_cluster =
         by_cluster.or(status.reason.is_some().then_some((&status.reason, &status.message)));
     let init = || status.init_container_statuses.iter().flatten();
+    // The last, since sidecars that began before it are killed once it has failed.
     let failed_init =
-        init().find(|init| failed && ending(init).is_some_and(|end| end.exit_code != 0));
+        init().rfind(|init| failed && ending(init).is_some_and(|end| end.exit_code != 0));
     let ended = main.filter(|main| ending(main).is_some()).or(failed_init);
     match (ended.and_then(|container| Some((container, ending(container)?))), by_cluster) {
         (_, Some((reason, message))) if failed || ended.is_some() => {

@@ -237,6 +237,24 @@ fn kubernetes_states_are_told_apart() {
     }
     assert!(observe(json!({"conditions": [condition("Ready", "False"), condition("ContainersReady", "True")]})).doubted);
     assert!(!observe(json!({"conditions": [condition("Ready", "False"), condition("ContainersReady", "False")]})).doubted);
+    let gated = json!({"type": "Ready", "status": "False", "reason": "ReadinessGatesNotReady"});
+    assert!(!observe(json!({"conditions": [gated, condition("ContainersReady", "True")]})).doubted);
+}
+
+#[test]
+fn a_failed_init_container_is_blamed_and_not_the_sidecar_that_was_killed_for_it() {
+    let ended = |name, code| json!({"name": name, "state": {"terminated": {"exitCode": code}}});
+    let inits = [ended("proxy", 137), ended("download", 2)];
+    let state = observe(json!({"phase": "Failed", "initContainerStatuses": inits})).state;
+    let PodState::Crashed(crash) = state else { panic!("{state:?}") };
+    assert_eq!(crash.reason, "exited with code 2 in container download");
+}
+
+#[test]
+fn a_dot_and_a_dash_give_different_services() {
+    let [dash, dot] = ["a-b", "a.b"].map(|name| names::service(&job_with(name, 1, json!({}))));
+    assert_eq!(dash, "fl-a-b");
+    assert!(dot != dash && !dot.contains('.'), "{dot}");
 }
 
 fn rendered(job: &TrainingJob) -> Value {
