@@ -166,7 +166,8 @@ pub fn explained(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => anyhow!("{}", status.message),
         kube::Error::UpgradeConnection(error) => {
-            anyhow!("{error}; it takes the right to create pods/exec")
+            // A WebSocket opens with a GET, and Kubernetes asks for "create" too from 1.35.
+            anyhow!("{error}; it takes the rights to get and create pods/exec")
         }
         error => anyhow::Error::new(error).context("cannot reach the cluster"),
     }
