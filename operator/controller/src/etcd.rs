@@ -29,7 +29,7 @@ const RENEW_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Etcd {
     endpoints: Vec<String>,
-    client: Mutex<(KvClient, Option<Credentials>)>,
+    link: Mutex<Link>,
     prefix: String,
     term_key: String,
     term: i64,
@@ -38,11 +38,21 @@ pub struct Etcd {
     metrics: Metrics,
 }
 
+/// A connection to one member.
+#[derive(Clone)]
+struct Link {
+    client: KvClient,
+    credentials: Option<Credentials>,
+    /// Counts through the endpoints, round and round.
+    turn: usize,
+}
+
 /// Connects lazily, so the operator starts, and explains the wait, while etcd is down.
 async fn connect(
     endpoints: &[String],
+    turn: usize,
     credentials: Option<Credentials>,
-) -> anyhow::Result<(KvClient, Option<Credentials>)> {
+) -> anyhow::Result<Link> {
     // etcd hangs up on clients that ping more often than every 5 s.
     let mut options = ConnectOptions::new()
         .with_connect_timeout(TIMEOUT)
@@ -53,8 +63,9 @@ async fn connect(
         let own = identity.iter().map(|(certificate, key)| Identity::from_pem(certificate, key));
         options = options.with_tls(own.fold(tls, TlsOptions::identity));
     }
-    let client = Client::connect(endpoints, Some(options)).await;
-    Ok((client.context("bad endpoints or certificates for etcd")?.kv_client(), credentials))
+    let client = Client::connect([&endpoints[turn % endpoints.len()]], Some(options)).await;
+    let client = client.context("bad endpoints or certificates for etcd")?.kv_client();
+    Ok(Link { client, credentials, turn })
 }
 
 impl Etcd {
@@ -65,8 +76,13 @@ impl Etcd {
         term: i64,
         metrics: Metrics,
     ) -> anyhow::Result<Self> {
+        let credentials = source.credentials(None).await?;
+        // A mistake in any endpoint shows now, and not once it is needed.
+        for turn in 1..endpoints.len() {
+            connect(endpoints, turn, credentials.clone()).await?;
+        }
         Ok(Self {
-            client: connect(endpoints, source.credentials(None).await?).await?.into(),
+            link: connect(endpoints, 0, credentials).await?.into(),
             endpoints: endpoints.into(),
             prefix: format!("{prefix}/jobs/"),
             term_key: format!("{prefix}/term"),
@@ -80,11 +96,11 @@ impl Etcd {
     pub async fn renew(&self, source: &Source) {
         loop {
             tokio::time::sleep(RENEW_EVERY).await;
-            let last = self.client.lock().1.clone();
+            let Link { credentials: last, turn, .. } = self.link.lock().clone();
             let renew = async {
                 let new = source.credentials(last.as_ref()).await?;
                 if new != last {
-                    *self.client.lock() = connect(&self.endpoints, new).await?;
+                    *self.link.lock() = connect(&self.endpoints, turn, new).await?;
                     tracing::info!("renewed the certificate for etcd");
                 }
                 anyhow::Ok(())
@@ -99,7 +115,19 @@ impl Etcd {
     }
 
     fn client(&self) -> KvClient {
-        self.client.lock().0.clone()
+        self.link.lock().client.clone()
+    }
+
+    /// Connects afresh, to the next endpoint or through the Service, unless another call that
+    /// failed in this `turn` has. A member that is cut off from its peers still answers pings, so
+    /// its connection would last, and etcd-client's own balancer goes on choosing dead members.
+    async fn move_on(&self, turn: usize) {
+        let credentials = self.link.lock().credentials.clone();
+        let Ok(next) = connect(&self.endpoints, turn + 1, credentials).await else { return };
+        let mut link = self.link.lock();
+        if link.turn == turn {
+            *link = next;
+        }
     }
 
     /// Shuts earlier leaders out, unless that is known to be done. It fails if a later one has come.
@@ -111,6 +139,7 @@ impl Etcd {
                 None => (0, 0),
             };
             if term > self.term {
+                self.metrics.store_errors.inc();
                 return Err(format!(
                     "etcd has the term {term} of a later leader, and this one's is {}",
                     self.term
@@ -176,6 +205,7 @@ impl Etcd {
         call: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, StoreError> {
         let _timer = self.metrics.store_seconds.with_label_values(&[name]).start_timer();
+        let turn = self.link.lock().turn;
         let failure = match tokio::time::timeout(TIMEOUT, call).await {
             Ok(Ok(answer)) => return Ok(answer),
             Ok(Err(Error::GRpcStatus(status))) => format!("etcd: {}", status.message()),
@@ -183,6 +213,7 @@ impl Etcd {
             Err(_) => "etcd did not answer in time".into(),
         };
         self.metrics.store_errors.inc();
+        self.move_on(turn).await;
         Err(failure.into())
     }
 }
@@ -220,6 +251,27 @@ fn packed(bytes: &[u8]) -> std::io::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use shoal_core::{Contact, Gang, Member, MemoryAddress, WorkerId, limits, mix};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn each_failed_call_leads_to_a_new_connection_to_the_next_member() {
+        let bind = async || TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let members = [bind().await, bind().await];
+        let urls = members.each_ref().map(|it| format!("http://{}", it.local_addr().unwrap()));
+        let etcd = Etcd::new(&urls, &Source::None, "", 1, Metrics::new().unwrap()).await.unwrap();
+        // The first member keeps its connection open and says nothing. Later ones hang up.
+        let mut open = Vec::new();
+        for turn in 0..3 {
+            let accept = async {
+                let called = tokio::time::timeout(TIMEOUT, members[turn % 2].accept()).await;
+                let connection = called.expect("it is this member's turn").unwrap();
+                open.extend((turn == 0).then_some(connection));
+            };
+            assert!(tokio::join!(etcd.uids(), accept).0.is_err());
+        }
+    }
 
     #[test]
     fn the_record_of_the_largest_job_fits_in_one_request() {
@@ -238,7 +290,7 @@ mod tests {
         orders.gang =
             Some(Gang { pods: orders.dismissed.clone(), master: members[0].contact.address });
         orders.membership.members = members;
-        let size = super::packed(&record.encode()).unwrap().len();
+        let size = packed(&record.encode()).unwrap().len();
         assert!(size < 1450 << 10, "{size}");
     }
 }
