@@ -3,6 +3,7 @@
 //! A leader that cannot renew exits before its Lease runs out. If it is frozen and does not, its term
 //! keeps it from writing to etcd.
 
+use std::future::pending;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
@@ -91,28 +92,40 @@ impl Election {
 
     /// Renews the Lease, and returns only once this replica must stop.
     pub async fn hold(&self) -> anyhow::Error {
-        let (mut renewed, mut is_labelled) = (Instant::now(), false);
+        // A slow webhook on pods must not hold the renewals up.
+        let label = async {
+            let attempt = async || anyhow::Ok(timeout(self.duration, self.take_label()).await??);
+            while let Err(error) = attempt().await {
+                tracing::warn!(%error, "cannot label the leader");
+                sleep(self.duration / 8).await;
+            }
+            pending().await
+        };
+        tokio::select! {
+            error = self.renew() => error,
+            never = label => never,
+        }
+    }
+
+    async fn renew(&self) -> anyhow::Error {
+        let mut renewed = Instant::now();
         loop {
             let began = Instant::now();
-            let left = (self.duration * 2 / 3).saturating_sub(renewed.elapsed());
-            let renew = async {
-                is_labelled = is_labelled
-                    || self
-                        .take_label()
-                        .await
-                        .inspect_err(|error| tracing::warn!(%error, "cannot label the leader"))
-                        .is_ok();
-                self.edit(|spec| spec.renew_time = Some(MicroTime(Timestamp::now()))).await
+            let Some(left) = (self.duration * 2 / 3).checked_sub(renewed.elapsed()) else {
+                return anyhow::anyhow!("could not renew the Lease in time");
             };
-            match timeout(left, renew).await {
+            let renew = self.edit(|spec| spec.renew_time = Some(MicroTime(Timestamp::now())));
+            // A request to an API server that has died leaves time for one to another.
+            match timeout(left.min(self.duration / 3), renew).await {
                 Ok(Ok(())) => renewed = began,
                 Ok(Err(error)) if error.is::<kube::Error>() => {
                     tracing::warn!(%error, "cannot renew the Lease")
                 }
                 Ok(Err(error)) => return error,
-                Err(_) => return anyhow::anyhow!("could not renew the Lease in time"),
+                Err(_) => tracing::warn!("the API server did not answer in time"),
             }
-            sleep(self.duration / 8).await;
+            let pause = (self.duration / 8).min(left);
+            sleep(pause.saturating_sub(began.elapsed())).await;
         }
     }
 
@@ -145,5 +158,42 @@ impl Election {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+    use axum::Router;
+    use axum::routing::get;
+
+    use super::*;
+
+    /// The server never answers about pods, nor the renewals for which `is_lost` holds. After two
+    /// others, it says that the Lease is another's.
+    async fn why_it_stops(is_lost: fn(u32) -> bool) -> String {
+        let lease = |holder| json!({"spec": {"holderIdentity": holder}}).to_string();
+        let reads = Arc::new(AtomicU32::new(0));
+        let read = move || async move {
+            match reads.fetch_add(1, Relaxed) {
+                number if is_lost(number) => pending().await,
+                number => lease(if number < 3 { "own" } else { "other" }),
+            }
+        };
+        let server = Router::new()
+            .route("/apis/{*lease}", get(read).put(lease("own")))
+            .fallback(pending::<()>);
+        let election =
+            Election::new(&Client::new(server, "system"), "lease", "own", Duration::from_secs(3));
+        election.hold().await.to_string()
+    }
+
+    #[tokio::test]
+    async fn a_leader_outlasts_a_lost_request_and_a_stuck_label_but_not_silence() {
+        let (once, always) = tokio::join!(why_it_stops(|it| it == 0), why_it_stops(|_| true));
+        assert_eq!(once, "this replica no longer holds the Lease");
+        assert_eq!(always, "could not renew the Lease in time");
     }
 }
