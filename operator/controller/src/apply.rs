@@ -24,6 +24,8 @@ use shoal_plan::{NewPod, Plan, Pod, Refusal, federation, guards, names, render, 
 
 use crate::controller::{Operator, Scope, recorder};
 
+/// A larger job then gives its turn to the others.
+pub const PODS_A_TURN: usize = 128;
 const REQUESTS_AT_ONCE: usize = 32;
 /// The API server's limit on an event's note.
 const NOTE_BYTES: usize = 1024;
@@ -53,20 +55,37 @@ impl Writer<'_> {
         if pods.is_empty() {
             return;
         }
-        if let Err(refusal) = self.try_create(pods).await {
+        let was_refused = self.operator.refusals.lock().remove(&self.uid).is_some();
+        if let Err(refusal) = self.try_create(pods, was_refused).await {
             self.publish(&self.operator.repeats, true, "FailedCreate", refusal.message.clone())
                 .await;
             self.operator.refusals.lock().insert(self.uid.clone(), (refusal, Instant::now()));
         }
     }
 
-    async fn try_create(&self, pods: &[NewPod]) -> Result<(), Refusal> {
+    /// Each role has its try, since a quota that refuses one may have room for the next.
+    async fn try_create(&self, pods: &[NewPod], was_refused: bool) -> Result<(), Refusal> {
         let key = self.operator.plane.job_key(&self.uid);
         let (secret, key) = (names::secret(self.job, &key.public().to_string()), key.expose());
-        tokio::try_join!(self.keep_secret(&secret, &key), self.furnish())?;
-        // One refusal ends the batch, though not the requests that are already under way.
-        for batch in pods.chunks(REQUESTS_AT_ONCE) {
-            let created = join_all(batch.iter().map(|pod| self.create_pod(pod, &secret)));
+        tokio::try_join!(self.keep_jobs_secret(&secret, &key), self.furnish())?;
+        let mut outcome = Ok(());
+        for alike in pods.chunk_by(|one, next| one.seat.0 == next.seat.0) {
+            outcome = outcome.and(self.create_alike(alike, &secret, was_refused).await);
+        }
+        outcome
+    }
+
+    /// One refusal ends it, though not the requests that are already under way. After one, a single
+    /// pod asks for all, since a job may wait days for its quota.
+    async fn create_alike(
+        &self,
+        pods: &[NewPod],
+        secret: &str,
+        was_refused: bool,
+    ) -> Result<(), Refusal> {
+        let (first, rest) = pods[..pods.len().min(PODS_A_TURN)].split_at(was_refused.into());
+        for batch in first.chunks(1).chain(rest.chunks(REQUESTS_AT_ONCE)) {
+            let created = join_all(batch.iter().map(|pod| self.create_pod(pod, secret)));
             created.await.into_iter().collect::<Result<(), _>>()?;
         }
         Ok(())
@@ -76,7 +95,8 @@ impl Writer<'_> {
     pub async fn furnish(&self) -> Result<(), Refusal> {
         let job = self.job;
         if job.spec.federation.is_some() {
-            self.keep_secret(&names::authority(job), &json!(self.issuer()).to_string()).await?;
+            self.keep_jobs_secret(&names::authority(job), &json!(self.issuer()).to_string())
+                .await?;
         }
         let objects =
             [guards::network_policy(job), scheduling::pod_group(job), federation::service(job)];
@@ -126,19 +146,33 @@ impl Writer<'_> {
         let expected =
             Pod::new(pod.name.clone(), pod.seat, Timestamp::now()).within(pod.group.clone());
         scope.pods.send_modify(|pods| pods.expect(key, ObjectRef::from_obj(*job), expected));
-        let created = self.post::<k8s::Pod>(&render::pod(job, pod, &operator.site, &secret)).await;
-        created.map_err(|error| {
+        let object = render::pod(job, pod, &operator.site, &secret);
+        self.post::<k8s::Pod>(&object, "").await.map(drop).map_err(|error| {
             scope.pods.send_modify(|pods| pods.stop_expecting(key, &pod.name));
             refusal(&error, "a pod", &pod.name)
         })
     }
 
-    async fn keep_secret(&self, name: &str, text: &str) -> Result<(), Refusal> {
-        match self.post::<k8s::Secret>(&render::secret(self.job, name, text)).await {
-            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
-            created => created
-                .map_err(|error| Refusal { is_final: false, ..refusal(&error, "a Secret", name) }),
+    /// For a Secret that is made before any pod. A full quota refuses it even when it exists.
+    async fn keep_jobs_secret(&self, name: &str, text: &str) -> Result<(), Refusal> {
+        let has_had_pods = || {
+            self.job.status.as_ref().is_some_and(|status| status.start_time.is_some())
+                || !self.scope.pods.borrow().of(&self.key).is_empty()
+        };
+        match self.keep_secret(name, text).await {
+            Err(refusal) if refusal.message.contains("exceeded quota") && has_had_pods() => Ok(()),
+            kept => kept,
         }
+    }
+
+    /// A dry run asks whether it exists. A real try would be charged to the quota even if it did.
+    async fn keep_secret(&self, name: &str, text: &str) -> Result<(), Refusal> {
+        let secret = render::secret(self.job, name, text);
+        let refused = |error| Refusal { is_final: false, ..refusal(&error, "a Secret", name) };
+        if self.post::<k8s::Secret>(&secret, "&dryRun=All").await.map_err(refused)? {
+            self.post::<k8s::Secret>(&secret, "").await.map_err(refused)?;
+        }
+        Ok(())
     }
 
     fn issuer(&self) -> Issuer {
@@ -146,14 +180,22 @@ impl Writer<'_> {
     }
 
     /// Creates an untyped object with strict field validation, which kube offers only for patches.
-    async fn post<K: Resource<DynamicType = ()>>(&self, object: &Value) -> kube::Result<()> {
+    /// False if it exists, as it may when kube has sent the request again after a 504.
+    async fn post<K: Resource<DynamicType = ()>>(
+        &self,
+        object: &Value,
+        options: &str,
+    ) -> kube::Result<bool> {
         let path = K::url_path(&(), self.job.namespace().as_deref());
         let request =
             Request::new(&path).create(&PostParams::default(), object.to_string().into_bytes());
         let mut request = request.map_err(kube::Error::BuildRequest)?;
         *request.uri_mut() =
-            format!("{path}?fieldValidation=Strict").parse().expect("a valid path");
-        self.operator.client.request_text(request).await.map(drop)
+            format!("{path}?fieldValidation=Strict{options}").parse().expect("a valid path");
+        match self.operator.client.request_text(request).await {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(false),
+            created => created.map(|_| true),
+        }
     }
 
     pub async fn clear(&self, plan: &Plan) -> Result<(), Error> {
@@ -316,3 +358,6 @@ fn unless_stale<T>(outcome: kube::Result<T>, step: &str) -> Result<bool, Error> 
         Err(error) => Err(Error(format!("{step}: {error}"))),
     }
 }
+
+#[cfg(test)]
+mod tests;

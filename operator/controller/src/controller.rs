@@ -60,7 +60,7 @@ pub struct Operator {
     pub site: Site,
     pub metrics: Metrics,
     scopes: Vec<Scope>,
-    /// By job UID: why its last pod was refused, and when.
+    /// By job UID: why its last try to make pods was refused, if it was, and when.
     pub refusals: Mutex<HashMap<String, (Refusal, Instant)>>,
     /// Jobs whose disruption budgets may not be those in their status.
     pub unsure: Mutex<HashSet<String>>,
@@ -158,7 +158,14 @@ impl Operator {
             .try_filter_map(move |event| {
                 ready(Ok(match event {
                     Event::Apply(it) => reading.read(it).map(Event::Apply),
-                    Event::InitApply(it) => reading.read(it).map(Event::InitApply),
+                    Event::InitApply(it) => {
+                        // A job that a new list leaves out would count as deleted.
+                        let known = reading.scopes[scope].stores[store]
+                            .get(&ObjectRef::from_obj(&it.job))
+                            .filter(|known| known.uid() == it.job.uid());
+                        let last = || known.map(Arc::unwrap_or_clone);
+                        reading.read(it).or_else(last).map(Event::InitApply)
+                    }
                     Event::Delete(it) => Some(Event::Delete(it.job)),
                     Event::Init => Some(Event::Init),
                     Event::InitDone => Some(Event::InitDone),
@@ -257,9 +264,9 @@ impl Operator {
         let (served, existing) = (self.plane.uids(), uids(|_| true));
         for uid in served.iter().filter(|uid| !existing.contains(*uid)) {
             self.plane.forget(uid);
-            self.refusals.lock().remove(uid);
             self.unsure.lock().remove(uid);
         }
+        self.refusals.lock().retain(|uid, _| existing.contains(uid));
         let stored = etcd.uids().await?;
         let unfinished =
             uids(|job| job.status.as_ref().is_none_or(|status| !status.phase.is_final()));

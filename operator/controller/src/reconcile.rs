@@ -10,13 +10,11 @@ use kube::runtime::reflector::ObjectRef;
 use shoal_crds::{Phase, TrainingJob};
 use shoal_plan::{PROGRESS_EVERY, Plan, Seen};
 
-use crate::apply::{Error, Writer};
+use crate::apply::{Error, PODS_A_TURN, Writer};
 use crate::controller::Operator;
 
 /// How long after a refusal or an error the next try comes.
 const RETRY: Duration = Duration::from_secs(3);
-/// A larger job then gives its turn to the others.
-const PODS_A_TURN: usize = 128;
 
 pub async fn reconcile(job: Arc<TrainingJob>, operator: Arc<Operator>) -> Result<Action, Error> {
     let scope = operator.scope_of(&job);
@@ -60,7 +58,6 @@ async fn run(writer: &Writer<'_>) -> Result<Action, Error> {
         writer.furnish().await.map_err(Error::from)?;
     }
     if !(plan.create.is_empty() && plan.delete.is_empty() && plan.stop.is_empty()) {
-        plan.create.truncate(PODS_A_TURN);
         [&mut plan.delete, &mut plan.stop].into_iter().for_each(|pods| pods.truncate(PODS_A_TURN));
         let ((), cleared) = tokio::join!(writer.create(&plan.create), writer.clear(&plan));
         cleared?;
@@ -92,13 +89,8 @@ fn make_plan(Writer { job, uid, key, operator, scope }: &Writer<'_>) -> Plan {
         }
         Err(None)
     };
-    let mut refusals = operator.refusals.lock();
-    let refusal =
-        refusals.get(uid).filter(|(_, when)| when.elapsed() < RETRY).map(|(why, _)| why.clone());
-    if refusal.is_none() {
-        refusals.remove(uid);
-    }
-    drop(refusals);
+    let refusal = operator.refusals.lock().get(uid).cloned();
+    let refusal = refusal.filter(|(_, when)| when.elapsed() < RETRY).map(|(why, _)| why);
     shoal_plan::plan(
         job,
         &Seen { pods: &pods, control, refusal, image: Some(&operator.site.image), now },

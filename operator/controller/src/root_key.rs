@@ -17,9 +17,13 @@ pub async fn obtain(client: &Client, name: &str) -> anyhow::Result<Key> {
         string_data: Some([(FIELD.into(), Key::generate().expose())].into()),
         ..Secret::default()
     };
-    let secret = match secrets.create(&PostParams::default(), &new).await {
-        Err(kube::Error::Api(status)) if status.is_already_exists() => secrets.get(name).await,
-        created => created,
+    // It is read first, since a full quota refuses even a Secret that exists.
+    let secret = match secrets.get_opt(name).await.transpose() {
+        Some(found) => found,
+        None => match secrets.create(&PostParams::default(), &new).await {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => secrets.get(name).await,
+            created => created,
+        },
     };
     let secret = secret.with_context(|| format!("cannot create or read the Secret {name}"))?;
     let bytes = secret.data.and_then(|mut data| data.remove(FIELD)).unwrap_or_default();
