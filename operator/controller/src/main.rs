@@ -20,12 +20,14 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Parser;
+use kube::client::ClientBuilder;
 use shoal_control::ControlPlane;
 use shoal_core::env::ControlAddress;
 use shoal_plan::render::{Image, Site};
 use shoal_transport::Key;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tower::timeout::TimeoutLayer;
 use tracing_subscriber::EnvFilter;
 
 use crate::certificates::Source;
@@ -36,6 +38,8 @@ use crate::leader::Election;
 use crate::metrics::Metrics;
 
 const NAME: &str = "shoal-operator";
+/// The API server gives up on a request after 60 s.
+const ANSWER_WITHIN: Duration = Duration::from_secs(65);
 
 /// Runs TrainingJobs and FLInstances on the cluster that it finds itself in.
 #[derive(Parser)]
@@ -111,7 +115,7 @@ async fn main() -> ExitCode {
 }
 
 async fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let client = kube::Client::try_default().await.context("cannot find the cluster")?;
+    let client = connect().await.context("cannot find the cluster")?;
     let root = root_key::obtain(&client, &arguments.root_key_secret).await?;
     let (metrics, leading) = (Metrics::new()?, Leading::default());
     let http = tokio::spawn(http::serve(
@@ -141,6 +145,13 @@ async fn run(arguments: &Arguments) -> anyhow::Result<()> {
             Ok(())
         }
     }
+}
+
+/// kube alone would wait for ever on an API server that has died, and that job with it. The limit
+/// is on an answer's start, so watches last.
+async fn connect() -> anyhow::Result<kube::Client> {
+    let builder = ClientBuilder::try_from(kube::Config::infer().await?)?;
+    Ok(builder.with_layer(&TimeoutLayer::new(ANSWER_WITHIN)).build())
 }
 
 async fn lead(
