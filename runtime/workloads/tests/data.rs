@@ -81,6 +81,7 @@ fn bad_csv_names_the_line_and_the_cause() {
         (CLEAN.replace("0.25", ""), None, "line 3, column \"weight\": the value is missing"),
         (CLEAN.replace("dog", ""), None, "line 3, column \"label\": the value is missing"),
         (CLEAN.replace("dog", "NA"), None, "line 3, column \"label\": the value is missing"),
+        (CLEAN.replace("dog", "#DIV/0!"), None, "line 3, column \"label\": the value is missing"),
         ("kind,x\ncat,1\n".into(), None, "name it with --label"),
         (CLEAN.replace("0.25,", ""), None, "line 3 has 2 values, not 3"),
         ("1,2\n1,2,3\n4,5,6\n7,8,9\n".into(), None, "line 1 has 2 values, not 3"),
@@ -95,6 +96,31 @@ fn bad_csv_names_the_line_and_the_cause() {
     }
     assert!(read_files(&[("a", b"\xff\xfea\0,\0b\0")], None).unwrap_err().contains("UTF-8"));
     assert!(read_files(&[("a", &gzip(CLEAN.as_bytes())[..30])], None).is_err());
+}
+
+#[test]
+fn a_header_that_misses_the_rows_width_is_neither_used_nor_dropped() {
+    for (text, expected) in [
+        ("0,1,2,3,4\n1,2,3,4,5,a\n6,7,8,9,0,b\n", "line 1 has 5 names for 6 columns"),
+        ("0,1,2,label\n1,2,a\n6,7,b\n", "line 1 has 4 names for 3 columns"),
+        ("\"label\" \"x\"\n\"1\" 0 5\n\"2\" 1 6\n", "line 1 has 2 names for 3 columns"),
+    ] {
+        let error = read(text, None).expect_err(text);
+        assert!(error.contains(expected), "{error}");
+    }
+    let sparse = read(";class;a;\n0;7;1;\n1;8;2;\n", None).unwrap();
+    assert_eq!((sparse.features, sparse.labels), (vec![1.0, 2.0], vec!["7".into(), "8".into()]));
+}
+
+#[test]
+fn a_point_that_may_be_between_thousands_is_not_guessed_at() {
+    let error = read("a;label\n3.386;x\n912;y\n", None).unwrap_err();
+    assert!(
+        error.contains("the point in \"3.386\" may be decimal or between thousands"),
+        "{error}"
+    );
+    assert_eq!(read("a;label\n3.386;x\n0.912;y\n", None).unwrap().features, [3.386, 0.912]);
+    assert_eq!(read("a,label\n3.386,x\n912,y\n", None).unwrap().features, [3.386, 912.0]);
 }
 
 const IMAGES: &[u8] = b"\0\0\x08\x03\0\0\0\x02\0\0\0\x01\0\0\0\x03\x01\x02\x03\x04\x05\xff";

@@ -13,7 +13,8 @@ const SEPARATORS: [u8; 5] = *b"\t;|, ";
 const SAMPLE: usize = 100;
 const LABEL_NAMES: [&str; 3] = ["label", "target", "class"];
 /// What other programs write for a missing value.
-const MISSING: [&str; 7] = ["", "?", "na", "n/a", "#n/a", "nan", "null"];
+const MISSING: [&str; 12] =
+    ["", "?", "na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!"];
 
 /// Reads the `wanted` columns in that order or, if none are named, all but the label. With named columns,
 /// the label is an id, and is kept as it is written.
@@ -27,15 +28,24 @@ pub fn parse<T: Default>(
     let (separator, width) = shape(text).context(
         "it has no rows of two or more columns, between commas, semicolons, tabs, bars or spaces",
     )?;
-    let mut numbers = Numbers { may_have_commas: separator != b',', ..Numbers::default() };
+    let mut numbers = Numbers { separator, ..Numbers::default() };
     // Above the table, a row with no numbers that does not fill it is a title.
-    let is_title =
-        |row: &StringRecord| !is_data(row) && (row.len() != width || filled(row) * 2 <= width);
-    let mut rows =
-        records(text, separator).skip_while(|row| row.as_ref().is_ok_and(is_title)).peekable();
+    let is_title = |row: &StringRecord| {
+        let is_filled = filled(row) * 2 > width || (filled(row) > 1 && names_label(row, label));
+        !is_data(row) && (row.len() != width || !is_filled)
+    };
+    let mut rows = records(text, separator).peekable();
+    let title =
+        std::iter::from_fn(|| rows.next_if(|row| row.as_ref().is_ok_and(is_title))?.ok()).last();
     let header = rows
         .next_if(|row| row.as_ref().is_ok_and(|row| is_header(row, label, !wanted.is_empty())))
         .transpose()?;
+    // R gives its row numbers no name. To pass over such a header would be to guess the label.
+    let near_miss = title.filter(|row| filled(row) > 1 && row.len().abs_diff(width) == 1);
+    if let Some(row) = header.as_ref().or(near_miss.as_ref()).filter(|row| row.len() != width) {
+        let (line, count) = (line_of(row, text), row.len());
+        bail!("line {line} has {count} names for {width} columns; name each column once");
+    }
     let names: Vec<_> = header.iter().flatten().map(str::to_lowercase).collect();
     // A column with no name is pandas' row number, or follows a separator that ends each line.
     let unnamed = |column: usize| names.get(column).is_some_and(String::is_empty);
@@ -169,53 +179,73 @@ fn is_data(row: &StringRecord) -> bool {
 fn is_header(row: &StringRecord, label: Option<&str>, may_have_words: bool) -> bool {
     let cells = || row.iter().filter(|cell| !cell.is_empty());
     let words: Vec<_> = cells().filter(|cell| number(cell).is_none()).collect();
-    let label_names = || LABEL_NAMES.into_iter().chain(label);
     let counted = cells().zip(0..).take_while(|(cell, count)| *cell == count.to_string()).count();
     words.len() == filled(row)
         || (words.len() > 2 && !is_data(row) && !may_have_words)
-        || words.iter().any(|word| label_names().any(|name| word.eq_ignore_ascii_case(name)))
+        || names_label(row, label)
         || counted >= filled(row).max(5) - 1
+}
+
+fn names_label(row: &StringRecord, label: Option<&str>) -> bool {
+    let names = || LABEL_NAMES.into_iter().chain(label);
+    let mut words = row.iter().filter(|cell| !cell.is_empty() && number(cell).is_none());
+    words.any(|word| names().any(|name| word.eq_ignore_ascii_case(name)))
 }
 
 fn number(cell: &str) -> Option<f64> {
     cell.replacen(',', ".", 1).parse().ok().filter(|value: &f64| value.is_finite())
 }
 
-/// Reads cells, and watches for commas that could be either decimal or between thousands.
+/// Reads cells, and watches for commas and points that could be either decimal or between thousands.
 #[derive(Default)]
 struct Numbers {
-    may_have_commas: bool,
-    has_points: bool,
-    /// The first value with a comma.
-    comma: Option<String>,
-    /// Some comma can only be a decimal one.
-    proven: bool,
+    separator: u8,
+    comma: Mark,
+    point: Mark,
+}
+
+#[derive(Default)]
+struct Mark {
+    /// The first value that has it.
+    first: Option<String>,
+    /// In some value it can be nothing else.
+    is_decimal: bool,
+}
+
+impl Mark {
+    fn note(&mut self, cell: &str, (whole, rest): (&str, &str)) {
+        let digits = whole.trim_start_matches(['-', '+', '\u{2212}']);
+        let is_group = rest.len() == 3 && rest.bytes().all(|byte| byte.is_ascii_digit());
+        self.is_decimal |= !is_group || !(1..=3).contains(&digits.len()) || digits.starts_with('0');
+        self.first.get_or_insert_with(|| cell.into());
+    }
 }
 
 impl Numbers {
     fn read(&mut self, cell: &str) -> anyhow::Result<f64> {
         ensure!(!cell.is_empty(), "the value is missing");
         let value = match cell.split_once(',') {
-            Some((whole, rest)) if self.may_have_commas => {
-                self.proven |=
-                    rest.len() != 3 || whole.len() > 4 || whole.trim_start_matches('-') == "0";
-                self.comma.get_or_insert_with(|| cell.into());
+            Some(parts) if self.separator != b',' => {
+                self.comma.note(cell, parts);
                 number(cell)
             }
             _ => cell.parse().or_else(|_| cell.replace('\u{2212}', "-").parse()).ok(),
         };
-        self.has_points |= cell.contains('.');
+        cell.split_once('.').into_iter().for_each(|parts| self.point.note(cell, parts));
         let value = value.filter(|&value| (value as f32).is_finite());
         value.with_context(|| format!("{:.60} is not a number", format!("{cell:?}")))
     }
 
     fn check(self) -> anyhow::Result<()> {
-        match self.comma {
-            Some(cell) if self.has_points || !self.proven => {
-                bail!(
-                    "the comma in {cell:?} may be decimal or between thousands; write numbers as 1234.5"
-                )
-            }
+        match (self.comma.first, self.point.first) {
+            (Some(cell), point) if point.is_some() || !self.comma.is_decimal => bail!(
+                "the comma in {cell:?} may be decimal or between thousands; write numbers as 1234.5"
+            ),
+            // Semicolons come from the languages that write a thousand as 1.000.
+            (_, Some(cell)) if self.separator == b';' && !self.point.is_decimal => bail!(
+                "the point in {cell:?} may be decimal or between thousands; write numbers as 1234.5, \
+                 with commas between the columns"
+            ),
             _ => Ok(()),
         }
     }
