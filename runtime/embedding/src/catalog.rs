@@ -53,9 +53,17 @@ impl Catalog {
             )));
         }
         let catalog: Self = serde_json::from_value(fields).map_err(|error| unreadable(&error))?;
-        let checked =
-            catalog.ledger.tables.values().try_for_each(|account| account.settings.check());
-        checked.map(|()| catalog).map_err(|why| unreadable(&why))
+        catalog.check().map(|()| catalog).map_err(|why| unreadable(&why))
+    }
+
+    fn check(&self) -> Result<(), String> {
+        for (&key, Account { settings, .. }) in &self.ledger.tables {
+            settings.check()?;
+            if key != settings.key() {
+                return Err(format!("{settings} is listed under another's key"));
+            }
+        }
+        if self.layers.is_empty() { Err("they have no full copy".into()) } else { Ok(()) }
     }
 
     /// Writes the tables of `ledger` with `save`, as an increment on `last` if that is worth it.

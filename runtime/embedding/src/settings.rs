@@ -9,6 +9,8 @@ use shoal_core::{digest, mix};
 use shoal_tensor::{Optimizer, f16, halves};
 
 const MOST_DIM: usize = 1 << 16;
+/// A record has the values, and at most twice as many words of the optimiser's.
+pub(crate) const MOST_WIDTH: usize = 3 * MOST_DIM;
 const NAME_BYTES: usize = 256;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]

@@ -13,6 +13,7 @@ use super::shard::{Keeping, Parcel, Shard};
 use crate::change::Change;
 use crate::found::Found;
 use crate::rules::{Head, Order};
+use crate::settings::MOST_WIDTH;
 use crate::shards::{SHARDS, Shards, Slice, runs, shard_of, span};
 use crate::{Settings, threads};
 
@@ -90,7 +91,7 @@ impl Shelves {
     /// `ids` are in order of shard.
     pub fn find(&self, key: u64, ids: &[u64], words: usize) -> Result<Found, Refusal> {
         let shelf = self.tables.get(&key);
-        if words == 0 || shelf.is_some_and(|shelf| words > shelf.settings.width()) {
+        if words == 0 || words > shelf.map_or(MOST_WIDTH, |shelf| shelf.settings.width()) {
             return Err(Refusal::Malformed);
         }
         let mut found = Found::try_with_room(ids.len(), words).ok_or(Refusal::Malformed)?;
