@@ -72,7 +72,10 @@ pub(super) fn encode(answer: &Answer) -> Vec<u8> {
 pub(super) fn decode(bytes: Vec<u8>) -> Result<Answer, Error> {
     let from = &mut Reader(bytes.into());
     Ok(match from.take::<u64>()?.first() {
-        None => Ok((from.ragged()?, from.take()?)),
+        None => match (from.ragged()?, from.take()?) {
+            (outputs, seconds) if outputs.rows().len() == seconds.len() => Ok((outputs, seconds)),
+            _ => return Err(senseless()),
+        },
         Some(&job) => Err((job, String::from_utf8_lossy(&from.bytes()?).into())),
     })
 }
@@ -107,7 +110,9 @@ impl Reader {
     }
 
     fn take<T: Pod>(&mut self) -> Result<Vec<T>, Error> {
-        self.bytes().map(|bytes| pod_collect_to_vec(&bytes))
+        let bytes = self.bytes()?;
+        let is_whole = bytes.len().is_multiple_of(size_of::<T>());
+        is_whole.then(|| pod_collect_to_vec(&bytes)).ok_or_else(senseless)
     }
 
     fn ragged(&mut self) -> Result<Ragged, Error> {
