@@ -89,6 +89,9 @@ impl State {
             bundle.tensors.iter().filter_map(own).collect()
         };
         let model = Weights { tensors: part(MODEL), buffers: ledger.buffers.clone() };
+        if ledger.scales.len() != model.tensors.len() {
+            return Err(Error::Invalid("the instance's ledger does not fit its model".into()));
+        }
         Ok(Some(Self { ledger, model, extras: part(EXTRA) }))
     }
 }

@@ -211,8 +211,9 @@ impl Weights {
 
     pub(crate) fn with_metrics(file: &Bytes) -> Result<(Self, Metrics), String> {
         let Bundle { text, tensors } = Bundle::parse(file).map_err(|error| error.to_string())?;
-        let (buffers, metrics) =
-            text.get(TEXT).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        let lists = text.get(TEXT).map(|text| serde_json::from_str(text)).transpose();
+        let lists = lists.map_err(|error| format!("its header's {TEXT:?} is damaged: {error}"))?;
+        let (buffers, metrics) = lists.unwrap_or_default();
         tensors.iter().try_for_each(|(name, tensor)| check_form(name, tensor))?;
         crate::update::check_metrics(&metrics).map(|()| (Self { tensors, buffers }, metrics))
     }
