@@ -41,6 +41,11 @@ fn address(text: &str) -> Result<std::net::SocketAddr, Malformed> {
     text.parse().map_err(|_| Malformed("address"))
 }
 
+/// The control plane adds to these, so one that no job could reach is refused.
+fn counters(all: &[u64]) -> Result<(), Malformed> {
+    ensure(all.iter().all(|&count| count < 1 << 53), "counter")
+}
+
 fn ensure(holds: bool, name: &'static str) -> Result<(), Malformed> {
     holds.then_some(()).ok_or(Malformed(name))
 }

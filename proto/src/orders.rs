@@ -1,7 +1,8 @@
 use shoal_core::{self as core, Epoch, WorkerId};
 
 use crate::{
-    Contact, Gang, Malformed, Member, Membership, Orders, Server, address, each, required,
+    Contact, Gang, Malformed, Member, Membership, Orders, Server, address, counters, each, ensure,
+    required,
 };
 
 impl From<&core::Orders> for Orders {
@@ -32,6 +33,8 @@ impl TryFrom<Orders> for core::Orders {
     type Error = Malformed;
 
     fn try_from(orders: Orders) -> Result<Self, Malformed> {
+        counters(&[orders.revision, orders.attempt])?;
+        ensure(orders.launches < 1 << 31, "counter")?;
         let gang = |gang: Gang| {
             Ok(core::Gang { master: address(&gang.master)?, pods: gang.pods.into_iter().collect() })
         };
@@ -81,6 +84,7 @@ impl TryFrom<Membership> for core::Membership {
     type Error = Malformed;
 
     fn try_from(membership: Membership) -> Result<Self, Malformed> {
+        counters(&[membership.epoch, membership.servers_revision])?;
         Ok(Self {
             epoch: Epoch(membership.epoch),
             members: each(membership.members)?,

@@ -1,7 +1,7 @@
 use shoal_core::{self as core, Epoch, WorkerId, limits};
 
 use crate::{Exit, Malformed, PodReport, Saved, WorkerReport, WorkerStatus};
-use crate::{address, each, ensure, required};
+use crate::{address, counters, each, ensure, required};
 
 impl From<&core::PodReport> for PodReport {
     fn from(report: &core::PodReport) -> Self {
@@ -120,6 +120,7 @@ impl TryFrom<WorkerStatus> for core::WorkerStatus {
         ensure(status.metrics.keys().all(short), "metric name")?;
         ensure(status.note.len() <= limits::NOTE_BYTES, "note")?;
         ensure((0.0..=1.0).contains(&status.in_collectives), "share")?;
+        counters(&[status.step, status.synced_step, status.begun_step])?;
         let suspect = status.suspect.map(WorkerId);
         let mut texts = status
             .saved
