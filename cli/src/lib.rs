@@ -20,6 +20,8 @@ use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+pub use self::convert::convert;
+
 /// How often a command that follows a job asks after it.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 

@@ -21,21 +21,31 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { file, entrypoint }: &Arguments) -> anyhow::Result<()> {
-    let documents = manifest::documents(&crate::manifest::text(file)?);
-    let mut documents = documents.with_context(|| file.display().to_string())?;
+    let converted =
+        convert(&crate::manifest::text(file)?, entrypoint, |note| eprintln!("shoal: {note}"));
+    let converted = converted.with_context(|| file.display().to_string())?;
+    Ok(std::io::stdout().write_all(converted.as_bytes())?)
+}
+
+/// The same documents, with a TrainingJob for each PyTorchJob. `note` hears what was not carried over.
+pub fn convert(
+    text: &str,
+    entrypoint: &[String],
+    mut note: impl FnMut(String),
+) -> anyhow::Result<String> {
+    let mut documents = manifest::documents(text)?;
     ensure!(
         documents.iter().any(|it| it["kind"] == "PyTorchJob"),
-        "{} has no document of kind PyTorchJob",
-        file.display()
+        "it has no document of kind PyTorchJob"
     );
     for document in documents.iter_mut().filter(|it| it["kind"] == "PyTorchJob") {
         let name = document["metadata"]["name"].as_str().unwrap_or("PyTorchJob").to_owned();
         let mut source = Source { left: document.take(), notes: Vec::new() };
         *document = source.convert(entrypoint).with_context(|| name.clone())?;
-        source.notes.iter().for_each(|note| eprintln!("shoal: {name}: {note}"));
+        source.notes.iter().for_each(|text| note(format!("{name}: {text}")));
     }
     let texts: Vec<_> = documents.iter().map(manifest::to_yaml).collect();
-    Ok(std::io::stdout().write_all(texts.join("---\n").as_bytes())?)
+    Ok(texts.join("---\n"))
 }
 
 struct Source {

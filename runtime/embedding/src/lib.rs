@@ -49,6 +49,8 @@ pub use batch::Bags;
 pub use buffer::Buffer;
 pub use device::{DeviceBags, DeviceQuery};
 pub use export::export;
+#[doc(hidden)]
+pub use server::fuzzing;
 pub use server::serve;
 pub use settings::{Init, Settings};
 use shoal_collective::{Error, World};

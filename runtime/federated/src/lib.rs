@@ -37,6 +37,8 @@ mod weights;
 pub use client::{Client, Link, Task};
 pub use credentials::{Credentials, Issuer, Safeguards, server_key};
 pub use messages::Kind;
+#[doc(hidden)]
+pub use server::fuzzing;
 pub use server::serve;
 pub use shoal_collective::Error as ServerError;
 pub use shoal_core::Metrics;

@@ -17,6 +17,8 @@
 
 mod balance;
 mod functions;
+#[doc(hidden)]
+pub mod fuzzing;
 mod ledger;
 mod ragged;
 mod wire;

@@ -1,6 +1,7 @@
 //! `shoal serve`: a store behind a port. It does as the workers ask, and has no plans of its own.
 
 mod arrivals;
+pub mod fuzzing;
 
 use std::sync::Arc;
 

@@ -4,6 +4,7 @@
 //! a server is lost, the rest go on from the last checkpoint with a new attempt, under new keys.
 
 mod desk;
+pub mod fuzzing;
 mod inspector;
 mod listener;
 mod report;
