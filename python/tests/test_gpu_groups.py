@@ -161,8 +161,9 @@ def test_a_simulated_communicator_that_fails_is_replaced_or_given_up(
     ("env", "words"),
     [
         ({"SHOAL_NCCL": "libabsent.so"}, "rank 0 has no NCCL: libabsent.so cannot be loaded"),
-        ({"SHOAL_NCCL": "libm.so.6"}, "libm.so.6 is not NCCL 2.18 or later"),
-        ({"SIMULATED_NCCL_VERSION": "21700"}, "NCCL 2.17.0 is older than 2.18"),
+        ({"SHOAL_NCCL": "libm.so.6"}, "libm.so.6 is not NCCL 2.26 or later"),
+        ({"SIMULATED_NCCL_VERSION": "22501"}, "NCCL 2.25.1 is older than 2.26"),
+        ({"NCCL_COMM_BLOCKING": "1"}, "with NCCL_COMM_BLOCKING=1"),
         # PyTorch's own, which has every call that Shoal makes, and finds no real driver.
         (
             {"SHOAL_NCCL": "libnccl.so.2"},

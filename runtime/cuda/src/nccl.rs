@@ -15,8 +15,11 @@ use crate::{Device, Span, Stream, libraries};
 
 /// A library's path, or `off`.
 pub const VARIABLE: &str = "SHOAL_NCCL";
-/// The first whose non-blocking calls can all be aborted.
-const OLDEST: i32 = 2_18_01;
+/// In earlier ones a non-blocking call that has ended stays in its thread's storage until the
+/// communicator's next call, which breaks a thread that has two communicators.
+const OLDEST: i32 = 2_26_02;
+/// NCCL takes this over a communicator's own configuration.
+const BLOCKING: &str = "NCCL_COMM_BLOCKING";
 const IN_PROGRESS: c_int = 7;
 
 type Pointer = *mut c_void;
@@ -89,17 +92,20 @@ impl Nccl {
         if file == "off" {
             return Err(format!("{VARIABLE} is off"));
         }
+        if std::env::var(BLOCKING).is_ok_and(|value| value.trim() == "1") {
+            return Err(format!("with {BLOCKING}=1, a call that waits for a lost rank never ends"));
+        }
         let library = libraries::load(&[&file]).ok_or(format!("{file} cannot be loaded"))?;
         let (calls, mut code) = (
             Calls::of(library)
-                .map_err(|error| format!("{file} is not NCCL 2.18 or later: {error}"))?,
+                .map_err(|error| format!("{file} is not NCCL 2.26 or later: {error}"))?,
             0,
         );
         // SAFETY: the pointer is to one integer.
         unsafe { (calls.ncclGetVersion)(&mut code) };
         let version = format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100);
         if code < OLDEST {
-            Err(format!("NCCL {version} is older than 2.18"))
+            Err(format!("NCCL {version} is older than 2.26"))
         } else {
             Ok(Self { calls, version })
         }
