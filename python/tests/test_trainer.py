@@ -5,6 +5,8 @@ import copy
 import pytest
 import shoal
 import torch
+from shoal import _native
+from shoal.torch._parts import Parts
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -82,6 +84,20 @@ def test_an_overflow_under_a_scaler_skips_the_update():
         assert trainer.step()
     torch.testing.assert_close(model.state_dict(), before)
     assert scaler.get_scale() == 2**15
+
+
+@pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.ASGD])
+def test_a_newcomers_optimizer_has_exactly_the_others_state(kind):
+    def parts():
+        model = nn.Linear(4, 1).bfloat16()
+        return Parts(model, kind(model.parameters()), None, None, {})
+
+    old, new = parts(), parts()
+    old.model(X.bfloat16()).sum().backward()
+    old.optimizer.step()
+    new.load(_native.unpack(_native.pack(old.save())))
+    states = [it.optimizer.state_dict()["state"] for it in (old, new)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def test_sparse_gradients_stay_sparse():

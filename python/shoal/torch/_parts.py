@@ -1,5 +1,6 @@
 """Everything that training changes, as one state to save and load."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,11 +55,12 @@ class Parts:
             self.optimizer.state.clear()
             # Or a scheduler that the program steps would warn that the optimizer never has.
             self.optimizer._opt_called = True  # type: ignore[attr-defined]
-        for name in _HELPERS:
-            if (helper := getattr(self, name)) is not None:
-                helper.load_state_dict(value(trees[name]))
+        with _keeping_types():
+            for name in _HELPERS:
+                if (helper := getattr(self, name)) is not None:
+                    helper.load_state_dict(value(trees[name]))
+            self._load_state(decoder, dict(trees["state"]["dict"]))
         self.metric_names = trees["metrics"]
-        self._load_state(decoder, dict(trees["state"]["dict"]))
 
     def _load_state(self, decoder: Decoder, trees: dict[str, Any]) -> None:
         for name in self.state.keys() - trees.keys():
@@ -85,6 +87,8 @@ class Parts:
 
 
 _HELPERS = ["optimizer", "scheduler", "scaler"]
+# An optimizer would round its state to the parameters' type, and so part from the other workers'.
+_keeping_types = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
 
 
 def _saved(value: Any) -> Any:
