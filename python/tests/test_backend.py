@@ -83,6 +83,16 @@ def beside_gloo():
     sharded = list(train(lambda model: fully_shard(model, mesh=mesh)))
     torch.testing.assert_close(sharded, expected, rtol=1e-4, atol=0)
 
+    def dividing_by(factor, model):
+        fully_shard(model, mesh=mesh).set_gradient_divide_factor(factor)
+        return model
+
+    # With any factor but the number of ranks, FSDP asks for PREMUL_SUM.
+    nearly = list(train(lambda model: dividing_by(mesh.size() + 1e-6, model)))
+    torch.testing.assert_close(nearly, expected, rtol=1e-4, atol=0)
+    dist.all_reduce(halves := torch.ones(1), dist.ReduceOp.PREMUL_SUM(0.5))
+    assert halves == mesh.size() / 2
+
     row = init_device_mesh("cpu", (1, dist.get_world_size()), mesh_dim_names=("a", "b"))["b"]
     pair, total = dist.new_group([0, 1]), torch.ones(1)
     dist.all_reduce(total, group=row.get_group())
@@ -108,10 +118,19 @@ def faults():
     with pytest.raises(RuntimeError, match=r"(?=.*float32, sum)(?=.*float32, max).*rank 1"):
         op = dist.ReduceOp.MAX if rank == 1 else dist.ReduceOp.SUM
         dist.all_reduce(torch.ones(1), op, groups[0], async_op=True).get_future().wait()
+    dist.set_timeout(timedelta(seconds=77), groups[1])
+    assert groups[1]._get_backend(torch.device("cpu")).options._timeout.seconds == 77
     if rank != 2:
         with pytest.raises(RuntimeError, match="rank 2 never arrived"):
             dist.monitored_barrier(groups[1], timedelta(seconds=2))
-    dist.barrier()
+    # Rank 0 starts before the others can.
+    if rank != 0:
+        dist.recv(torch.ones(1), 0)
+    work = dist.all_reduce(total := torch.ones(1), async_op=True)
+    for other in [1, 2] if rank == 0 else []:
+        dist.send(torch.ones(1), other)
+    work.block_current_stream()
+    assert total == 3
     if rank == 1:
         os._exit(0)
     with pytest.raises(RuntimeError, match="lost rank 1"):

@@ -44,10 +44,23 @@ def create(options: Any, _: object) -> "ShoalBackend":
     group = invitation.accept(cards, options.timeout)
     if not IS_OLD:
         _shortcut.add(options.process_group, group)
-    return ShoalBackend(group)
+    return ShoalBackend(group, options.timeout)
 
 
-def _op(options: Any) -> str:
+def _factor(options: Any) -> float | torch.Tensor | None:
+    """What each rank multiplies its values by before a sum."""
+    is_scaled = options.reduceOp.op == dist.ReduceOp.PREMUL_SUM
+    return options.reduceOp.factor if is_scaled else None
+
+
+def _scaled(tensors: Tensors, options: Any) -> Tensors:
+    factor = _factor(options)
+    return tensors if factor is None else [tensor.detach() * factor for tensor in tensors]
+
+
+def _op(options: Any, may_scale: bool = False) -> str:
+    if may_scale and _factor(options) is not None:
+        return "sum"
     if (name := _shortcut.OPS.get(options.reduceOp.op)) is None:
         raise ValueError(f"the shoal backend does not support {options.reduceOp.op}")
     return name
@@ -72,11 +85,12 @@ def _split(tensor: torch.Tensor, sizes: Sequence[int]) -> Tensors | torch.Tensor
 
 
 class ShoalBackend(Base):
-    def __init__(self, group: _native.Group) -> None:
+    def __init__(self, group: _native.Group, timeout: timedelta) -> None:
         super().__init__(group.rank(), group.size())
         self._group = group
         self._size = group.size()
         self._calls = 0
+        self._timeout = timeout
 
     def _run(self, options: Any, inputs: Tensors, outputs: Tensors, call: Call) -> Work:
         """Outputs with gaps in their memory are filled by way of copies, and at once."""
@@ -100,9 +114,11 @@ class ShoalBackend(Base):
 
     @traced("all_reduce")
     def allreduce(self, tensors: Tensors, options: Any) -> Work:
-        [tensor], op = tensors, _op(options)
+        [tensor], op = tensors, _op(options, may_scale=True)
         if tensor.is_sparse:
             return self.allreduce_sparse(tensors, options)
+        if (factor := _factor(options)) is not None:
+            tensor.detach().mul_(factor)
         return self._run(
             options, [], tensors, lambda _, out, start: self._group.allreduce(out[0], op, start)
         )
@@ -194,18 +210,18 @@ class ShoalBackend(Base):
     @traced("reduce_scatter")
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], options: Any) -> Work:
         def call(parts: Tensors, out: Tensors, start: bool) -> _native.Pending | None:
-            return self._group.reduce_scatter(parts, out[0], _op(options), start)
+            return self._group.reduce_scatter(parts, out[0], _op(options, may_scale=True), start)
 
-        return self._run(options, inputs[0], outputs, call)
+        return self._run(options, _scaled(inputs[0], options), outputs, call)
 
     @traced("reduce_scatter", inputs=1)
     def reduce_scatter_single(
         self, output: torch.Tensor, whole: torch.Tensor, options: Any
     ) -> Work:
         def call(whole: Tensors, out: Tensors, start: bool) -> _native.Pending | None:
-            return self._group.reduce_scatter(whole[0], out[0], _op(options), start)
+            return self._group.reduce_scatter(whole[0], out[0], _op(options, may_scale=True), start)
 
-        return self._run(options, [whole], [output], call)
+        return self._run(options, _scaled([whole], options), [output], call)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, options: Any
@@ -273,6 +289,12 @@ class ShoalBackend(Base):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.set_timeout(timeout)
+        self._timeout = timeout
+
+    @property
+    def options(self) -> Any:
+        """PyTorch gives this timeout to groups that it makes for itself."""
+        return Base.Options("shoal", self._timeout)
 
     def abort(self) -> None:
         _shortcut.remove(self._group)

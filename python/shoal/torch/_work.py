@@ -29,6 +29,12 @@ class Work(dist.Work):
             watcher.join()
         return True
 
+    def synchronize(self) -> None:
+        """The host makes the call, so a stream can follow it only if the host does."""
+        self.wait()
+
+    block_current_stream = synchronize
+
     def when_over(self, action: Callable[[], object]) -> None:
         """Does `action` on another thread once the call is over, and before `wait` returns."""
 
