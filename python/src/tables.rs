@@ -155,26 +155,32 @@ impl Tables {
     fn push(
         &self,
         py: Python<'_>,
-        query: Form<'_>,
-        gradients: Any<'_>,
+        pushes: Vec<(Form<'_>, Any<'_>)>,
         factor: f32,
         may_overflow: bool,
     ) -> PyResult<bool> {
-        let table = query.0.get().0.get()?.clone();
-        let is_finite = if Array::readable(&gradients)?.place.is_some() {
+        let (mut queries, mut rows, mut unsound) = (Vec::new(), Vec::new(), None);
+        for (query, gradients) in pushes {
+            if Array::readable(&gradients)?.place.is_none() {
+                queries.push(query);
+                rows.push(Array::expect::<f32>(&gradients)?);
+                continue;
+            }
             let (tables, it) = (self.0.get()?, OnDevice::of(query, &gradients)?);
-            blocking(py, || {
+            let is_finite = blocking(py, || {
                 tables.try_push_on_device(&it.query(), it.values.span(), factor, &it.place.stream())
-            })?
-        } else {
-            let gradients = &*Array::expect(&gradients)?;
-            self.ask(py, vec![query], |tables, queries| {
-                tables.try_push(queries[0], gradients, factor)
-            })?
-        };
-        (is_finite || may_overflow)
-            .then_some(is_finite)
-            .ok_or_else(|| crate::exception(table.not_finite()))
+            })?;
+            unsound = unsound.or((!is_finite).then(|| it.table.not_finite()));
+        }
+        let rows = Vec::from_iter(rows.iter().map(|rows| &**rows));
+        let on_host = self.ask(py, queries, |tables, queries| {
+            let pushes = Vec::from_iter(queries.iter().copied().zip(rows));
+            Ok(tables.try_push(&pushes, factor)?.map(rust::Table::not_finite))
+        })?;
+        match unsound.or(on_host) {
+            Some(error) if !may_overflow => Err(crate::exception(error)),
+            unsound => Ok(unsound.is_none()),
+        }
     }
 
     fn step(

@@ -69,7 +69,7 @@ def with_late_input():
             None,
         )
     # The simulation finishes the stream before each of PyTorch's operations, so none may come first.
-    own._tables.push(own._query(ids), gradients, 1.0, False)
+    own._tables.push([(own._query(ids), gradients)], 1.0, False)
     own.step()
     assert own.lookup([5]).tolist() == [[-1, -2]]
 

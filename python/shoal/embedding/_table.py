@@ -88,7 +88,7 @@ class Table:
         """Adds a row of `gradients` for each id to those of the next step."""
         own = as_ids(ids, gpu := gpu_of(gradients))
         rows = self._rows(own, as_floats(gradients, gpu), "gradients")
-        self._tables.push(self._query(own), rows, 1.0, False)
+        self._tables.push([(self._query(own), rows)], 1.0, False)
 
     def step(self) -> None:
         """Sums all the workers' pushes, and updates each row once. Every worker calls it."""
@@ -167,7 +167,7 @@ def as_ids(ids: Any, gpu: Any = None) -> Any:
         torch = sys.modules["torch"]
         is_plain = torch.is_tensor(ids) and ids.dtype in (torch.int64, torch.int32)
         return (ids if is_plain else torch.tensor(as_ids(ids))).to(gpu, torch.int64).contiguous()
-    array = numpy.asarray(ids.cpu() if gpu_of(ids) else ids, order="C")
+    array = numpy.asarray(ids.cpu().numpy() if hasattr(ids, "detach") else ids, order="C")
     if array.dtype.kind in "fO" and not hasattr(ids, "dtype"):
         # NumPy would round a list that has both small ids and ones from 2**63.
         items = numpy.asarray(ids, object)
@@ -187,7 +187,9 @@ def as_ids(ids: Any, gpu: Any = None) -> Any:
 def as_floats(values: Any, gpu: Any = None) -> Any:
     if gpu is not None:
         return sys.modules["torch"].as_tensor(values).detach().to(gpu).float().contiguous()
-    array = numpy.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values)
+    if hasattr(values, "detach"):
+        return numpy.asarray(values.float().numpy(force=True), order="C")
+    array = numpy.asarray(values)
     if array.dtype.kind not in "fiu":
         raise TypeError(f"rows and gradients must be real numbers, not {array.dtype}")
     with numpy.errstate(over="ignore"):

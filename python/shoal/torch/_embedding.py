@@ -140,12 +140,10 @@ class Sparse(nn.Module):
         """False if a gradient is not finite."""
         gradients = [] if self._were_cleared() else self._gradients
         self._gradients, self.rows.grad = [], None
-        are_finite = [
-            table._tables.push(query, as_floats(gradient, gpu_of(gradient)), factor, may_overflow)
-            for table, query, gradient in gradients
-            if factor
-        ]
-        return all(are_finite)
+        if not gradients or not factor:
+            return True
+        pushes = [(query, as_floats(rows, gpu_of(rows))) for _, query, rows in gradients]
+        return gradients[0][0]._tables.push(pushes, factor, may_overflow)
 
     def _look_up(self, asks: list[Ask]) -> tuple[torch.Tensor, ...]:
         tables = [self.tables[ask.name] for ask in asks]
@@ -177,7 +175,7 @@ class Sparse(nn.Module):
 
 def _copy(array: Any) -> Any:
     """The program may change its own before the backward pass."""
-    return array.clone() if torch.is_tensor(array) else array.copy()
+    return array.copy() if isinstance(array, numpy.ndarray) else array.clone()
 
 
 class _Lookup(torch.autograd.Function):
@@ -282,7 +280,7 @@ class EmbeddingBags(Sparse):
                 f"{name}: the weights have shape {tuple(weights.shape)}, not the ids' {tuple(ids.shape)}"
             )
         if offsets is None and (ids.ndim == 2 or weights is not None):
-            offsets = torch.arange(len(ids)) * (ids.shape[1] if ids.ndim == 2 else 1)
+            offsets = numpy.arange(ids.shape[0]) * (ids.shape[1] if ids.ndim == 2 else 1)
         return Ask(name, ids, offsets, weights, self.mode == "mean")
 
 

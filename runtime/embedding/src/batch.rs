@@ -9,7 +9,7 @@ use crate::buffer::{Buffer, view};
 use crate::shards::{SHARDS, shard_of};
 use crate::threads;
 
-/// Rows that one thread takes at a time.
+/// Positions that a sum sorts out at a time.
 const CHUNK: usize = 1024;
 /// How many rows ahead memory is asked for.
 const AHEAD: usize = 12;
@@ -92,8 +92,10 @@ impl Batch {
     /// A row for each id or, with `bags`, for each bag. `rows` has the distinct ids'.
     pub fn spread(&self, rows: &[f32], dim: usize, bags: Option<Bags<'_>>) -> Buffer {
         let places = view::<u32>(&self.places);
-        let mut out = Buffer::of::<f32>(bags.map_or(places.len(), |bags| bags.offsets.len()) * dim);
-        let chunks = out.view_mut::<f32>().chunks_mut(CHUNK * dim).zip((0..).step_by(CHUNK));
+        let count = bags.map_or(places.len(), |bags| bags.offsets.len());
+        let (mut out, each) =
+            (Buffer::of::<f32>(count * dim), threads::chunk(places.len() * dim / count.max(1)));
+        let chunks = out.view_mut::<f32>().chunks_mut(each * dim).zip((0..).step_by(each));
         threads::map(places.len() * dim, chunks, |(out, first)| {
             spread(out, first, places, rows, dim, bags)
         });

@@ -7,9 +7,6 @@ use crate::rules::Head;
 use crate::wire::BLOB_BYTES;
 use crate::{Settings, threads};
 
-/// Rows that one thread takes at a time.
-const CHUNK: usize = 1024;
-
 /// For some ids, a head and the first `words` of the record. An id that has no row has anything there.
 pub struct Found {
     pub heads: Buffer,
@@ -50,8 +47,9 @@ impl Found {
 
     /// Runs of heads and their records, each with the number of its first.
     pub fn chunks(&mut self) -> impl Iterator<Item = (usize, (&mut [Head], &mut [f32]))> {
-        let records = self.records.view_mut().chunks_mut(CHUNK.saturating_mul(self.words));
-        (0..).step_by(CHUNK).zip(self.heads.view_mut().chunks_mut(CHUNK).zip(records))
+        let each = threads::chunk(self.words);
+        let records = self.records.view_mut().chunks_mut(each * self.words);
+        (0..).step_by(each).zip(self.heads.view_mut().chunks_mut(each).zip(records))
     }
 
     /// The f32 values that a lookup gives, from records that were read as far as their values go.

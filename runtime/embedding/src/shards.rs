@@ -43,7 +43,10 @@ pub fn runs(ids: &[u64]) -> impl Iterator<Item = (usize, Range<usize>)> {
     let mut start = 0;
     std::iter::from_fn(move || {
         let shard = shard_of(*ids.get(start)?);
-        let end = start + 1 + ids[start + 1..].partition_point(|&id| shard_of(id) == shard);
+        // In a small batch most runs have one id.
+        let is_within = |&id: &u64| shard_of(id) == shard;
+        let rest = Some(&ids[start + 1..]).filter(|rest| rest.first().is_some_and(is_within));
+        let end = start + 1 + rest.map_or(0, |rest| rest.partition_point(is_within));
         Some((shard, std::mem::replace(&mut start, end)..end))
     })
 }

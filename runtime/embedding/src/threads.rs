@@ -28,17 +28,25 @@ pub fn count(work: usize) -> usize {
     pool(work).map_or(1, ThreadPool::current_num_threads)
 }
 
-/// `work` is about how many numbers all the items touch.
+/// `work` is about how many numbers all the items touch. `each` may call this too.
 pub fn map<T: Send, R: Send>(
     work: usize,
     items: impl Iterator<Item = T>,
     each: impl Fn(T) -> R + Sync + Send,
 ) -> Vec<R> {
-    match pool(work) {
-        Some(pool) => {
-            let items: Vec<_> = items.collect();
-            pool.install(|| items.into_par_iter().map(each).collect())
-        }
-        None => items.map(each).collect(),
+    let items: Vec<_> = items.collect();
+    match pool(work).filter(|_| items.len() > 1) {
+        Some(pool) => pool.install(|| items.into_par_iter().map(each).collect()),
+        None => items.into_iter().map(each).collect(),
     }
+}
+
+/// The rows that one thread takes at a time, if each costs so much `work`.
+pub fn chunk(work: usize) -> usize {
+    (LEAST_WORK / work.max(1)).clamp(1, 1024)
+}
+
+/// The work of finding `ids` and touching so many `words` of each. A miss costs as much as a short row.
+pub fn cost(ids: usize, words: usize) -> usize {
+    ids.saturating_mul(words.max(16))
 }

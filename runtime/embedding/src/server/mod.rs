@@ -118,10 +118,12 @@ impl Server {
             Task::Read(shards, wants) => {
                 self.during("lookup");
                 let store = keeper.read_at(&at, shards, true)?;
-                for ((key, words), ids) in wants.into_iter().zip(&blobs) {
-                    let ids =
-                        Some(view(ids)).filter(|ids| ids.is_sorted_by_key(|&id| shard_of(id)));
-                    let found = store.shelves.find(key, ids.ok_or(Refusal::Malformed)?, words)?;
+                let wants = wants.into_iter().zip(&blobs).map(|((key, words), ids)| {
+                    let ids = view(ids);
+                    ids.is_sorted_by_key(|&id| shard_of(id)).then_some((key, ids, words))
+                });
+                let wants: Option<Vec<_>> = wants.collect();
+                for found in store.shelves.find_all(&wants.ok_or(Refusal::Malformed)?)? {
                     send(Parcel { heads: found.heads.freeze(), records: found.records.freeze() });
                 }
             }

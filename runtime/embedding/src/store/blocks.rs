@@ -44,7 +44,7 @@ impl Pool {
     }
 }
 
-/// Records of one width.
+/// Records of one width. The first block starts small, since a job may have thousands of small tables.
 pub struct Blocks {
     width: usize,
     /// A block has two to this power of records.
@@ -63,17 +63,31 @@ impl Blocks {
     }
 
     pub fn bytes(&self) -> u64 {
-        (self.blocks.len() * (4 * (self.width << self.shift) + size_of::<Block>())) as u64
+        let words = self.blocks.last().map_or(0, |block| block.len());
+        (self.blocks.len() * (4 * words + size_of::<Block>())) as u64
     }
 
     /// The number of a new record, which holds anything.
     #[inline]
     pub fn push(&mut self) -> u32 {
-        if (self.len >> self.shift) as usize == self.blocks.len() {
-            self.blocks.push(POOL.lock().take(self.width << self.shift));
+        let (block, start) = self.place(self.len);
+        if self.blocks.get(block).is_none_or(|block| start == block.len()) {
+            self.grow();
         }
         self.len += 1;
         self.len - 1
+    }
+
+    fn grow(&mut self) {
+        let (whole, pool) = (1 << self.shift, &mut *POOL.lock());
+        let mut sizes = [whole / 16, whole / 4].into_iter();
+        let block =
+            pool.take(self.width * sizes.find(|&it| it > self.len).unwrap_or(whole) as usize);
+        if let Some(small) = self.blocks.pop_if(|_| self.len < whole) {
+            block[..small.len()].copy_from_slice(small);
+            pool.give([small].into_iter());
+        }
+        self.blocks.push(block);
     }
 
     #[inline]
@@ -147,5 +161,18 @@ impl Heads {
 impl Drop for Heads {
     fn drop(&mut self) {
         POOL.lock().give(self.blocks.drain(..).map(bytemuck::cast_slice_mut));
+    }
+}
+
+#[test]
+fn records_are_kept_as_blocks_grow_and_few_take_little_room() {
+    for width in [1, 24, 300, 5000] {
+        let mut blocks = Blocks::new(width);
+        for slot in 0..3000 / width as u32 + 9 {
+            assert_eq!(blocks.push(), slot);
+            blocks.get_mut(slot).fill(slot as f32);
+            assert!(slot > 0 || blocks.bytes() <= (600).max(20 * width as u64));
+        }
+        assert!((0..blocks.len).all(|slot| blocks.get(slot) == vec![slot as f32; width]));
     }
 }

@@ -10,7 +10,9 @@ mod keeper;
 mod room;
 mod rows;
 mod shard;
+mod shelf;
 mod shelves;
+mod usage;
 
 use std::collections::BTreeMap;
 
@@ -22,7 +24,8 @@ pub use self::index::Index;
 pub use self::keeper::{Floors, Keeper, Pin};
 pub use self::shard::Parcel;
 use self::shard::{Keeping, Shard};
-pub use self::shelves::{Shelves, Usage};
+pub use self::shelves::Shelves;
+pub use self::usage::Usage;
 use crate::change::Change;
 use crate::found::Found;
 use crate::ledger::{Mark, Position};
@@ -161,11 +164,7 @@ impl Store {
     /// Drops the way back, if the last tick is `base`.
     fn commit(&mut self, base: Mark) {
         if base == self.mark && std::mem::replace(&mut self.base, base) != base {
-            self.shelves
-                .tables
-                .values_mut()
-                .flat_map(|shelf| &mut shelf.shards)
-                .for_each(Shard::commit);
+            self.shelves.commit();
         }
     }
 
@@ -173,10 +172,8 @@ impl Store {
         let Some(Staged { share, changes }) = self.staged.take() else { return Ok(()) };
         // If this fails halfway, nothing is held.
         let held = std::mem::take(&mut self.held);
-        for (at, order) in share.orders.iter().enumerate() {
-            let changes: Vec<_> = changes.values().map(|changes| &changes[at]).collect();
-            self.shelves.apply(order, &changes, Keeping { undo, pinned: self.pin.is_some() })?;
-        }
+        let keeping = Keeping { undo, pinned: self.pin.is_some() };
+        self.shelves.apply(&share.orders, &Vec::from_iter(changes.values()), keeping)?;
         self.shelves.each_shard(held - share.keep, Shard::clear)?;
         (self.held, self.mark) = (held & share.keep, share.mark);
         Ok(())
@@ -336,6 +333,9 @@ mod tests {
             }
             let (shelves, shard) = (&mut keeper.write_at(&at).unwrap().shelves, shard_of(ids[0]));
             let _ = shelves.unpack(&settings, 1, shard, &Parcel { heads, records });
+            let counted = shelves.usage;
+            shelves.tidy().unwrap();
+            assert_eq!(counted, shelves.usage);
             let _ = shelves.find(key ^ draw(2), &ids, numbers[0] as usize);
             assert!(shelves.pack(key, (shard, Slice::WHOLE), false, 0).unwrap().open(4).is_some());
         }

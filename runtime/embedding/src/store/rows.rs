@@ -44,6 +44,20 @@ impl Rows {
         if head.is_row() { self.records.get(head.state - 1) } else { &[] }
     }
 
+    /// Asks memory for an id's head.
+    #[inline]
+    pub fn prefetch_head(&self, id: u64) {
+        self.index.prefetch(id);
+    }
+
+    /// Finds an id's head, and asks memory for so many `words` of its record.
+    #[inline(always)]
+    pub fn prefetch_record(&self, id: u64, words: usize) -> Head {
+        let head = self.get(id).unwrap_or(Head::absent(id));
+        prefetch(self.record(head).get(..words).unwrap_or_default());
+        head
+    }
+
     /// Sets a head, and returns its record: as it was, if it had one, and empty if it is no row's.
     #[inline(always)]
     pub fn set(&mut self, mut head: Head) -> &mut [f32] {
@@ -101,18 +115,16 @@ impl<'a> Scout<'a> {
     #[inline]
     pub fn start(rows: &Rows, ids: &'a [u64], words: usize) -> Self {
         let mut scout = Self { ids, words, found: [Head::absent(0); Scout::LEAD], at: 0 };
-        ids.iter().take(2 * Self::LEAD).for_each(|&id| rows.index.prefetch(id));
+        ids.iter().take(2 * Self::LEAD).for_each(|&id| rows.prefetch_head(id));
         (0..Self::LEAD).for_each(|at| scout.look(rows, at));
         scout
     }
 
     #[inline(always)]
     fn look(&mut self, rows: &Rows, at: usize) {
-        self.ids.get(at + 2 * Self::LEAD).inspect(|&&id| rows.index.prefetch(id));
+        self.ids.get(at + 2 * Self::LEAD).inspect(|&&id| rows.prefetch_head(id));
         if let Some(&id) = self.ids.get(at) {
-            let head = rows.get(id).unwrap_or(Head::absent(id));
-            prefetch(rows.record(head).get(..self.words).unwrap_or_default());
-            self.found[at % Self::LEAD] = head;
+            self.found[at % Self::LEAD] = rows.prefetch_record(id, self.words);
         }
     }
 

@@ -1,13 +1,15 @@
 //! One shard of one table: its rows in memory and on disk, and what they were before.
 
 use shoal_storage::Bytes;
+use shoal_tensor::prefetch;
 
-use super::Refusal;
 use super::disk::{Disk, Drawer};
 use super::rows::{Rows, Scout};
+use super::{Refusal, Usage};
 use crate::buffer::view;
 use crate::found::copy_start;
 use crate::rules::{Head, Rules};
+use crate::shards::shard_of;
 
 pub struct Shard {
     drawer: Drawer,
@@ -63,6 +65,23 @@ impl Shard {
         old.spilled.map_or(Ok(()), |_| disk.clear(self.drawer))
     }
 
+    /// Asks memory for the rows of `ids`, if they are too few in each of the `shards` for a scout to
+    /// get ahead. The first shard has the number `first`.
+    pub fn prefetch(shards: &[Self], first: usize, ids: &[u64], words: usize) {
+        let Some((&low, &high)) = ids.first().zip(ids.last()) else { return };
+        if ids.len() < 4 * (1 + shard_of(high).saturating_sub(shard_of(low))) {
+            let rows = |id| &shards[shard_of(id) - first].rows;
+            ids.iter().for_each(|&id| prefetch(std::slice::from_ref(rows(id))));
+            ids.iter().for_each(|&id| rows(id).prefetch_head(id));
+            ids.iter().for_each(|&id| _ = rows(id).prefetch_record(id, words.min(64)));
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
+        let (memory, disk) = (self.memory_bytes(), self.disk_bytes());
+        Usage { rows: self.rows(), memory, disk, pinned: self.pinned.bytes() }
+    }
+
     /// Some may have expired.
     pub fn rows(&self) -> u64 {
         self.rows.rows() + self.spilled.unwrap_or_default()[1]
@@ -70,10 +89,6 @@ impl Shard {
 
     pub fn memory_bytes(&self) -> u64 {
         self.rows.bytes() + self.undo.bytes() + self.pinned.bytes()
-    }
-
-    pub fn pinned_bytes(&self) -> u64 {
-        self.pinned.bytes()
     }
 
     pub fn disk_bytes(&self) -> u64 {
@@ -178,8 +193,11 @@ impl Shard {
         }
     }
 
-    pub fn commit(&mut self) {
+    /// Returns the bytes that it frees.
+    pub fn commit(&mut self) -> u64 {
+        let before = self.undo.bytes();
         self.undo.clear();
+        before - self.undo.bytes()
     }
 
     pub fn roll_back(&mut self, disk: &Disk) -> Result<(), Refusal> {

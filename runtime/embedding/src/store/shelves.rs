@@ -4,21 +4,19 @@ use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::Refusal;
 use super::disk::Disk;
 use super::room::Room;
 use super::shard::{Keeping, Parcel, Shard};
+use super::shelf::Shelf;
+use super::usage::Usage;
 use crate::change::Change;
 use crate::found::Found;
 use crate::rules::{Head, Order};
 use crate::settings::MOST_WIDTH;
-use crate::shards::{SHARDS, Shards, Slice, runs, shard_of, span};
+use crate::shards::{Shards, Slice};
 use crate::{Settings, threads};
 
-/// Shards that one thread takes at a time.
-const GROUP: usize = 8;
 /// What a row costs beside its record.
 const OVERHEAD_BYTES: u64 = 32;
 
@@ -29,32 +27,20 @@ pub struct Shelves {
     pub(super) tables: BTreeMap<u64, Shelf>,
     /// Goes round the shards, for spilling.
     hand: usize,
-}
-
-pub(super) struct Shelf {
-    pub settings: Arc<Settings>,
-    pub clock: u32,
-    pub shards: Vec<Shard>,
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
-pub struct Usage {
-    pub rows: u64,
-    pub memory: u64,
-    pub disk: u64,
-    /// Of the memory, what is kept for a checkpoint.
-    pub pinned: u64,
-}
-
-impl Usage {
-    pub fn bytes(&self) -> u64 {
-        self.memory + self.disk
-    }
+    /// Some shard may have a way back.
+    has_undo: bool,
 }
 
 impl Shelves {
     pub fn new((room, disk): (Room, Disk)) -> Self {
-        Self { room, usage: Usage::default(), disk, tables: BTreeMap::new(), hand: 0 }
+        Self {
+            room,
+            usage: Usage::default(),
+            disk,
+            tables: BTreeMap::new(),
+            hand: 0,
+            has_undo: false,
+        }
     }
 
     fn shelf(
@@ -62,13 +48,7 @@ impl Shelves {
         settings: &Arc<Settings>,
         clock: u32,
     ) -> Result<(&mut Shelf, &Disk), Refusal> {
-        let (key, width) = (settings.key(), settings.width());
-        let shards = || (0..SHARDS).map(|shard| Shard::new((key, shard), width)).collect();
-        let shelf = self.tables.entry(key).or_insert_with(|| Shelf {
-            settings: settings.clone(),
-            clock,
-            shards: shards(),
-        });
+        let shelf = self.tables.entry(settings.key()).or_insert_with(|| Shelf::new(settings));
         shelf.clock = clock;
         (shelf.settings == *settings).then_some((shelf, &self.disk)).ok_or(Refusal::Malformed)
     }
@@ -78,7 +58,10 @@ impl Shelves {
         shards: Shards,
         work: impl Fn(&mut Shard, &Disk) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        for shelf in self.tables.values_mut().filter(|_| !shards.is_empty()) {
+        if shards.is_empty() {
+            return Ok(());
+        }
+        for shelf in self.tables.values_mut() {
             shards.iter().try_for_each(|shard| work(&mut shelf.shards[shard], &self.disk))?;
         }
         self.tidy()
@@ -95,74 +78,65 @@ impl Shelves {
             return Err(Refusal::Malformed);
         }
         let mut found = Found::try_with_room(ids.len(), words).ok_or(Refusal::Malformed)?;
-        let outcomes =
-            threads::map(ids.len() * words.max(16), found.chunks(), |(first, (heads, records))| {
-                let ids = &ids[first..first + heads.len()];
-                let Some(Shelf { shards, .. }) = shelf else {
-                    heads.iter_mut().zip(ids).for_each(|(head, &id)| *head = Head::absent(id));
-                    return Ok(());
-                };
-                runs(ids).try_for_each(|(shard, run)| {
-                    let records = &mut records[run.start * words..run.end * words];
-                    shards[shard].find(&self.disk, &ids[run.clone()], &mut heads[run], records)
-                })
-            });
-        outcomes.into_iter().collect::<Result<(), _>>().map(|()| found)
-    }
-
-    /// No two of the `changes` have an id in common.
-    pub fn apply(
-        &mut self,
-        order: &Order,
-        changes: &[&Change],
-        keeping: Keeping,
-    ) -> Result<(), Refusal> {
-        let ((shelf, disk), rules) = (self.shelf(&order.settings, order.clock)?, order.rules());
-        let dim = order.settings.dim;
-        let work = changes.iter().map(|it| (it.ids().len() + it.births().len()) * dim).sum();
-        let groups = shelf.shards.chunks_mut(GROUP).zip((0..).step_by(GROUP));
-        let outcomes = threads::map(work, groups, |(shards, first): (_, usize)| {
-            let pushed = changes.iter().map(|change| (change.ids(), Some(change.values())));
-            for (ids, values) in pushed.chain(changes.iter().map(|change| (change.births(), None)))
-            {
-                let own = span(ids, first..first + GROUP);
-                for (shard, run) in runs(&ids[own.clone()]) {
-                    let run = own.start + run.start..own.start + run.end;
-                    let values = values.map(|values| &values[run.start * dim..run.end * dim]);
-                    shards[shard - first].apply(disk, &rules, keeping, &ids[run], values)?;
-                }
-            }
-            Ok(())
-        });
-        outcomes.into_iter().collect::<Result<(), Refusal>>()?;
-        // Often enough that what has expired is never much more than what has not.
-        if let Some(age) = order.settings.expire_after.filter(|_| !(keeping.undo || keeping.pinned))
-        {
-            let count = SHARDS.div_ceil(age.max(8) as usize);
-            for turn in 0..count {
-                let shard = &mut shelf.shards[(order.clock as usize * count + turn) % SHARDS];
-                shard.sweep(disk, order.settings.oldest(order.clock))?;
+        match shelf {
+            Some(shelf) => shelf.find(&self.disk, ids, &mut found)?,
+            None => {
+                let heads = found.heads.view_mut().iter_mut().zip(ids);
+                heads.for_each(|(head, &id)| *head = Head::absent(id));
             }
         }
-        Ok(())
+        Ok(found)
+    }
+
+    /// [`Self::find`] for each key, ids and words.
+    pub fn find_all(&self, wants: &[(u64, &[u64], usize)]) -> Result<Vec<Found>, Refusal> {
+        let costs = wants.iter().map(|(_, ids, words)| threads::cost(ids.len(), *words));
+        let work = costs.fold(0, usize::saturating_add);
+        let found =
+            threads::map(work, wants.iter(), |&(key, ids, words)| self.find(key, ids, words));
+        found.into_iter().collect()
+    }
+
+    /// Each rank has a change for each order. No two changes of one order have an id in common.
+    pub fn apply(
+        &mut self,
+        orders: &[Order],
+        ranks: &[&Vec<Change>],
+        keeping: Keeping,
+    ) -> Result<(), Refusal> {
+        let (mut jobs, mut work) = (BTreeMap::new(), 0);
+        for (at, order) in orders.iter().enumerate() {
+            self.shelf(&order.settings, order.clock)?;
+            let changes = Vec::from_iter(ranks.iter().map(|changes| &changes[at]));
+            work += Shelf::cost(order, &changes);
+            jobs.insert(order.settings.key(), (order, changes));
+        }
+        self.has_undo |= keeping.undo;
+        let jobs = self.tables.iter_mut().filter_map(|(key, shelf)| Some((shelf, jobs.get(key)?)));
+        let growths = threads::map(work, jobs, |(shelf, (order, changes))| {
+            shelf.apply(&self.disk, order, changes, keeping)
+        });
+        self.grow(growths.into_iter().sum::<Result<_, _>>()?)
     }
 
     /// Takes those of `found` whose heads are rows', in any order.
     pub fn write_back(&mut self, key: u64, found: &Found, keeping: Keeping) -> Result<(), Refusal> {
-        let (shelf, disk) = (self.tables.get_mut(&key).ok_or(Refusal::Lacking)?, &self.disk);
-        let mut rows = vec![Vec::new(); SHARDS];
-        found
-            .rows()
-            .filter(|(head, _)| head.is_row())
-            .for_each(|row| rows[shard_of(row.0.id)].push(row));
-        let groups = shelf.shards.chunks_mut(GROUP).zip(rows.chunks(GROUP));
-        let outcomes = threads::map(found.records.floats().len(), groups, |(shards, rows)| {
-            shards
-                .iter_mut()
-                .zip(rows)
-                .try_for_each(|(shard, rows)| shard.write_back(disk, keeping, rows))
-        });
-        outcomes.into_iter().collect::<Result<(), _>>().and_then(|()| self.tidy())
+        let shelf = self.tables.get_mut(&key).ok_or(Refusal::Lacking)?;
+        self.has_undo |= keeping.undo;
+        shelf.write_back(&self.disk, found, keeping).and_then(|growth| self.grow(growth))
+    }
+
+    /// Drops the way back.
+    pub fn commit(&mut self) {
+        if std::mem::take(&mut self.has_undo) {
+            let shards = self.tables.values_mut().flat_map(|shelf| &mut shelf.shards);
+            self.usage.memory = self.usage.memory.saturating_sub(shards.map(Shard::commit).sum());
+        }
+    }
+
+    fn grow(&mut self, growth: Usage) -> Result<(), Refusal> {
+        self.usage = self.usage + growth;
+        if self.usage.memory > self.room.memory { self.tidy() } else { Ok(()) }
     }
 
     /// Refuses changes that would not fit, and names the table that asks for the most.
@@ -212,14 +186,8 @@ impl Shelves {
         parcel: &Parcel,
     ) -> Result<(), Refusal> {
         let (shelf, disk) = self.shelf(settings, clock)?;
-        let shard = &mut shelf.shards[shard];
-        let before = shard.memory_bytes();
-        shard.unpack(disk, parcel)?;
-        let after = shard.memory_bytes();
-        self.usage.memory = (self.usage.memory + after).saturating_sub(before);
-        if self.usage.memory > self.room.memory {
-            self.tidy()?;
-        }
+        let growth = Usage::growth(&mut shelf.shards[shard], |shard| shard.unpack(disk, parcel))?;
+        self.grow(growth)?;
         (self.usage.bytes() <= self.room.capacity())
             .then_some(())
             .ok_or_else(|| self.full(&settings.to_string()))
@@ -240,13 +208,7 @@ impl Shelves {
             shard.spill(&self.disk)?;
             memory += shard.memory_bytes();
         }
-        let total = |part: fn(&Shard) -> u64| shards.iter().map(|shard| part(shard)).sum();
-        self.usage = Usage {
-            rows: total(Shard::rows),
-            memory,
-            disk: total(Shard::disk_bytes),
-            pinned: total(Shard::pinned_bytes),
-        };
+        self.usage = shards.iter().map(|shard| shard.usage()).sum();
         Ok(())
     }
 

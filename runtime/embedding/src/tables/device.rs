@@ -116,12 +116,8 @@ impl State {
             for ((query, out), wanted) in queries.iter().zip(&wanted) {
                 let own = (!wanted.ids.is_empty()).then(|| found.next()).flatten();
                 let values = own.as_ref().map(|(batch, found)| {
-                    state.finish(
-                        wanted,
-                        batch,
-                        found.first_words(query.table.settings.value_words()),
-                        insert,
-                    )
+                    let found = found.first_words(query.table.settings.value_words());
+                    state.finish(&[*wanted], vec![(batch.clone(), found)], insert).remove(0)
                 });
                 let (gpu, OnDevice { scratch, tier, .. }) = state.parts(query.table.key);
                 scratch.gather(

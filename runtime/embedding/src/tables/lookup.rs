@@ -14,7 +14,7 @@ use crate::found::{Found, copy_start};
 use crate::remote::{Manner, Want};
 use crate::shards::Shards;
 use crate::wire::{Answer, Task};
-use crate::{Buffer, Query, Settings, Table};
+use crate::{Buffer, Query, Settings, Table, threads};
 
 const RECENT: usize = 4;
 /// Pushes that may wait to be summed.
@@ -37,9 +37,17 @@ struct Cached {
 }
 
 impl Open {
-    fn batch(&mut self, ids: &[u64]) -> Arc<Batch> {
-        let known = self.recent.iter().rev().find(|batch| batch.is_of(ids)).cloned();
-        known.unwrap_or_else(|| self.remember(Arc::new(Batch::new(ids))))
+    fn known(&self, ids: &[u64]) -> Option<Arc<Batch>> {
+        self.recent.iter().rev().find(|batch| batch.is_of(ids)).cloned()
+    }
+
+    /// Nothing if a sum is not finite.
+    fn add(&mut self, change: Change) -> Option<()> {
+        if self.pushes.len() >= PUSHES {
+            self.pushes = vec![Change::merge(&self.pushes, self.settings.dim, false, 1.0)?];
+        }
+        self.pushes.push(change);
+        Some(())
     }
 
     fn remember(&mut self, batch: Arc<Batch>) -> Arc<Batch> {
@@ -60,25 +68,44 @@ impl State {
         queries.iter().try_for_each(Query::check)?;
         queries.iter().try_for_each(|query| self.write_back(query.table.key))?;
         let found = self.find(queries, Settings::value_words)?;
-        let finish =
-            |(query, (batch, found)): (_, (Arc<_>, _))| self.finish(query, &batch, found, insert);
-        let rows = queries.iter().zip(found).map(finish).collect();
+        let rows = self.finish(queries, found, insert);
         queries.first().inspect(|first| self.open(first.table).count_lookup(started));
         Ok(rows)
     }
 
-    /// From the distinct ids' records, as far as their values go, to the query's rows.
+    /// From the distinct ids' records, as far as their values go, to each query's rows.
     pub(super) fn finish(
         &mut self,
-        query: &Query<'_>,
-        batch: &Batch,
-        found: Found,
+        queries: &[Query<'_>],
+        found: Finds,
         insert: bool,
-    ) -> Buffer {
-        let (clock, open) = (self.ledger.clock(query.table.key), self.open(query.table));
-        let (values, births) = found.into_values(&open.settings, clock, insert, &open.unborn);
-        open.unborn.extend(births);
-        batch.spread(values.floats(), open.settings.dim, query.bags)
+    ) -> Vec<Buffer> {
+        let jobs = queries.iter().zip(found).map(|(query, found)| {
+            let key = query.table.key;
+            (query, found, self.ledger.clock(key), &self.open[&key].unborn)
+        });
+        let done = threads::map(cost(queries), jobs, |(query, (batch, found), clock, unborn)| {
+            let settings = &query.table.settings;
+            let (values, births) = found.into_values(settings, clock, insert, unborn);
+            (batch.spread(values.floats(), settings.dim, query.bags), births)
+        });
+        let keep = |(query, (rows, births)): (&Query<'_>, (_, Vec<_>))| {
+            self.open(query.table).unborn.extend(births);
+            rows
+        };
+        queries.iter().zip(done).map(keep).collect()
+    }
+
+    /// One for each query.
+    fn batches(&mut self, queries: &[Query<'_>]) -> Vec<Arc<Batch>> {
+        let known = Vec::from_iter(queries.iter().map(|it| self.open(it.table).known(it.ids)));
+        let new = queries.iter().zip(&known).filter(|(_, known)| known.is_none());
+        let made = threads::map(cost(queries), new, |(query, _)| Arc::new(Batch::new(query.ids)));
+        let mut made = made.into_iter();
+        let take = |(query, known): (&Query<'_>, Option<_>)| {
+            known.or_else(|| made.next().map(|batch| self.open(query.table).remember(batch)))
+        };
+        queries.iter().zip(known).filter_map(take).collect()
     }
 
     /// For the GPU: whole records, of those of the `queries` that have ids.
@@ -97,15 +124,14 @@ impl State {
         words: fn(&Settings) -> usize,
     ) -> Result<Finds, Error> {
         let Some(keeper) = self.keeper.clone() else { return self.find_on_servers(queries, words) };
-        let find = |Query { table, ids, .. }: &Query<'_>| {
-            let (batch, store) =
-                (self.open(table).batch(ids), keeper.read_at(&self.at, Shards::ALL, true));
-            let found = store.and_then(|it| {
-                it.shelves.find(table.key, batch.distinct(), words(&table.settings))
-            });
-            found.map(|found| (batch, found)).map_err(|refusal| self.own_refusal(refusal))
-        };
-        queries.iter().map(find).collect()
+        let batches = self.batches(queries);
+        let wants = queries.iter().zip(&batches).map(|(Query { table, .. }, batch)| {
+            (table.key, batch.distinct(), words(&table.settings))
+        });
+        let store = keeper.read_at(&self.at, Shards::ALL, true);
+        let found = store.and_then(|store| store.shelves.find_all(&Vec::from_iter(wants)));
+        let found = found.map_err(|refusal| self.own_refusal(refusal))?;
+        Ok(batches.into_iter().zip(found).collect())
     }
 
     fn find_on_servers(
@@ -113,6 +139,12 @@ impl State {
         queries: &[Query<'_>],
         words: fn(&Settings) -> usize,
     ) -> Result<Finds, Error> {
+        // They are made side by side here, and the plans then find them.
+        let uncached = queries.iter().filter(|it| self.open[&it.table.key].cache_rows == 0);
+        let uncached = Vec::from_iter(uncached.copied());
+        if uncached.len() > 1 {
+            self.batches(&uncached);
+        }
         let mut plans =
             queries.iter().map(|query| self.plan(query)).collect::<Result<Vec<_>, _>>()?;
         // The prefetcher must not move rows between finding them and reading them.
@@ -183,7 +215,7 @@ impl State {
 
     fn plan(&mut self, query: &Query<'_>) -> Result<Plan, Error> {
         let Some(cache) = self.cache(query.table)? else {
-            return Ok(Plan { batch: self.open(query.table).batch(query.ids), cached: None });
+            return Ok(Plan { batch: self.batches(&[*query]).remove(0), cached: None });
         };
         let ((turn, upcoming), tiers, started) =
             (cache.begin(query.ids), cache.tiers.clone(), Instant::now());
@@ -196,7 +228,7 @@ impl State {
         let filled = upcoming.as_ref().and_then(|upcoming| upcoming.filled.get());
         let batch = match filled {
             Some((batch, _)) => open.remember(batch.clone()),
-            None => open.batch(query.ids),
+            None => self.batches(&[*query]).remove(0),
         };
         let places = filled.map(|(_, places)| places.clone()).unwrap_or_default();
         Ok(Plan {
@@ -250,26 +282,29 @@ impl State {
         if batches.is_empty() { Ok(()) } else { self.in_background(Job::Fill(batches)) }
     }
 
-    /// False if a sum is not finite.
-    pub(super) fn push(
+    /// Returns the first table for which a sum is not finite. That one gets nothing.
+    pub(super) fn push<'a>(
         &mut self,
-        query: Query<'_>,
-        gradients: &[f32],
+        pushes: &[(Query<'a>, &[f32])],
         factor: f32,
-    ) -> Result<bool, Error> {
-        query.check()?;
-        let (dim, open) = (query.table.settings.dim, self.open(query.table));
-        query.table.check_len(query.rows(), gradients.len(), "gradients")?;
-        let batch = open.batch(query.ids);
-        let Some(values) = batch.sum(gradients, dim, query.bags, factor) else { return Ok(false) };
-        if open.pushes.len() >= PUSHES {
-            let Some(so_far) = Change::merge(&open.pushes, dim, false, 1.0) else {
-                return Ok(false);
-            };
-            open.pushes = vec![so_far];
+    ) -> Result<Option<&'a Table>, Error> {
+        for (query, gradients) in pushes {
+            query.check()?;
+            query.table.check_len(query.rows(), gradients.len(), "gradients")?;
         }
-        open.pushes.push(Change { ids: batch.distinct.clone(), values, ..Change::default() });
-        Ok(true)
+        let queries = Vec::from_iter(pushes.iter().map(|(query, _)| *query));
+        let jobs = pushes.iter().zip(self.batches(&queries));
+        let changes = threads::map(cost(&queries), jobs, |((query, gradients), batch)| {
+            let values = batch.sum(gradients, query.table.settings.dim, query.bags, factor)?;
+            Some(Change { ids: batch.distinct.clone(), values, ..Change::default() })
+        });
+        let mut unsound = None;
+        for (Query { table, .. }, change) in queries.into_iter().zip(changes) {
+            if change.and_then(|change| self.open(table).add(change)).is_none() {
+                unsound.get_or_insert(table);
+            }
+        }
+        Ok(unsound)
     }
 
     pub fn count(&mut self, table: &Table) -> Result<u64, Error> {
@@ -296,6 +331,10 @@ impl State {
         };
         Ok(stored + self.open(table).unborn.len() as u64)
     }
+}
+
+fn cost(queries: &[Query<'_>]) -> usize {
+    queries.iter().map(|query| threads::cost(query.ids.len(), query.table.settings.dim)).sum()
 }
 
 impl Cached {

@@ -175,7 +175,7 @@ impl Tables {
         self.with(|state| state.lookup_on_device(queries, insert, stream))
     }
 
-    /// Like [`Self::try_push`] on a GPU.
+    /// Like [`Self::push`] on a GPU. False, with nothing pushed, if a gradient is not finite.
     pub fn try_push_on_device(
         &self,
         query: &DeviceQuery<'_>,
@@ -190,19 +190,19 @@ impl Tables {
         self.with(|state| state.prefetch(queries))
     }
 
-    /// Like [`Table::push`], of `gradients` times `factor`. False, with nothing pushed, if one is not finite.
-    pub fn try_push(
+    /// Like [`Table::push`], of each query's gradients times `factor`. Returns the first table whose
+    /// gradients are not finite. Nothing of such a query is pushed.
+    pub fn try_push<'a>(
         &self,
-        query: Query<'_>,
-        gradients: &[f32],
+        pushes: &[(Query<'a>, &[f32])],
         factor: f32,
-    ) -> Result<bool, Error> {
-        self.with(|state| state.push(query, gradients, factor))
+    ) -> Result<Option<&'a Table>, Error> {
+        self.with(|state| state.push(pushes, factor))
     }
 
     pub fn push(&self, query: Query<'_>, gradients: &[f32], factor: f32) -> Result<(), Error> {
-        let is_pushed = self.try_push(query, gradients, factor)?;
-        is_pushed.then_some(()).ok_or_else(|| query.table.not_finite())
+        let unsound = self.try_push(&[(query, gradients)], factor)?;
+        unsound.map_or(Ok(()), |table| Err(table.not_finite()))
     }
 
     /// Like [`Table::step`] for all of `tables` at once, with the pushes multiplied by `factor`.
