@@ -9,11 +9,12 @@ so are the bits.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from shoal import _native
 from shoal._group import Group
@@ -21,6 +22,8 @@ from shoal._group import Group
 BUCKET_BYTES = 4 << 20
 GPU_BUCKET_BYTES = 24 << 20
 _ALIGNMENT = 16
+# Below this mean size, a call for each of a bucket's gradients costs more than a second pass.
+_TINY_BYTES = 32 << 10
 
 
 @dataclass
@@ -30,9 +33,25 @@ class _Bucket:
     factor: float = 1.0
     """What the data has yet to be multiplied by."""
     awaited: int = 0
+    slots: list["_Slot"] = field(default_factory=list)
+    is_crowded: bool = False
+
+    def add(self, factor: float) -> None:
+        """Whichever way it takes, the bits are the same."""
+        found = [(slot, it) for slot in self.slots if (it := slot.parameter.grad) is not None]
+        if self.is_crowded and self.data is not None and found:
+            kind, is_plain = self.data.dtype, not any(slot.is_filled for slot in self.slots)
+            if is_plain and all(it.dtype is kind and not it.is_sparse for _, it in found):
+                torch._foreach_copy_([slot.room() for slot, _ in found], [it for _, it in found])
+                self.data.mul_(factor)
+                for slot, _ in found:
+                    slot.is_filled = True
+                return
+        for slot, _ in found:
+            slot.add(factor)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Slot:
     parameter: torch.Tensor
     bucket: _Bucket
@@ -57,7 +76,6 @@ class _Slot:
         self.bucket.data = gradient.as_strided([gradient.numel()], [1])
         return gradient
 
-    @torch.no_grad()
     def add(self, factor: float) -> None:
         gradient, bucket = self.parameter.grad, self.bucket
         assert gradient is not None
@@ -92,10 +110,7 @@ class Gradients:
         self._early_factor: float | None = None
         self._is_regular, self._was_ever_spoiled = False, False
         _native.keep_freed_memory(4 * sum(it.nbytes for it in parameters if it.is_cpu))
-        self._hooks = [
-            slot.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, slot))
-            for slot in self._slots
-        ]
+        self._hooks: list[RemovableHandle] = []
 
     def _add_bucket(self, world: Group, members: list[torch.Tensor]) -> None:
         first = members[0]
@@ -107,23 +122,34 @@ class Gradients:
             slot = _Slot(member, bucket, is_large, torch.empty_like(member, device="meta").stride())
             if bucket.data is not None:
                 slot.view = bucket.data.as_strided(member.shape, slot.strides, offset)
-            self._slots.append(slot)
+            bucket.slots.append(slot)
+        bucket.is_crowded = sum(it.nbytes for it in members) < _TINY_BYTES * (len(members) - 1)
+        self._slots += bucket.slots
         self._buckets.append(bucket)
 
     def are_for(self, parameters: list[torch.Tensor]) -> bool:
         return self._layout == _layout(parameters)
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def begin_piece(self, factor: float, is_last: bool) -> None:
         """`factor` is the piece's part in the step, unless the program then gives a weight."""
-        is_safe = is_last and self._is_regular and not self._was_ever_spoiled
-        if is_safe and (self._is_on_gpu or self._group.can_overlap(torch.get_num_threads())):
+        is_of_use = len(self._buckets) > 1 and not self._was_ever_spoiled
+        if not (
+            is_of_use and (self._is_on_gpu or self._group.can_overlap(torch.get_num_threads()))
+        ):
+            self.close()
+        elif not self._hooks:
+            self._hooks = [
+                slot.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, slot))
+                for slot in self._slots
+            ]
+        elif is_last and self._is_regular:
             self._early_factor = factor
-            for slot in self._slots:
-                slot.bucket.awaited += 1
+            for bucket in self._buckets:
+                bucket.awaited = len(bucket.slots)
 
     def _on_gradient(self, slot: _Slot, parameter: torch.Tensor) -> None:
         if slot.seen is not None:
@@ -132,7 +158,8 @@ class Gradients:
         slot.seen = _stamp(parameter)
         if self._early_factor is None:
             return
-        slot.add(self._early_factor)
+        with torch.no_grad():
+            slot.add(self._early_factor)
         slot.bucket.awaited -= 1
         while len(self._pending) < len(self._buckets):
             if (bucket := self._buckets[len(self._pending)]).awaited:
@@ -153,13 +180,14 @@ class Gradients:
         if self._pending and (last := self._pending[-1]) is not None:
             last.settle(None)
 
+    @torch.no_grad()
     def end_piece(self, factor: float, is_weighted: bool) -> None:
         was_early, self._early_factor = self._early_factor is not None, None
-        is_regular = not is_weighted
+        is_regular = bool(self._hooks) and not is_weighted
+        is_regular = is_regular and all(it.seen == _stamp(it.parameter) for it in self._slots)
+        for bucket in self._buckets if factor and not was_early else ():
+            bucket.add(factor)
         for slot in self._slots:
-            is_regular &= slot.seen == _stamp(slot.parameter)
-            if factor and not was_early and slot.parameter.grad is not None:
-                slot.add(factor)
             slot.parameter.grad, slot.seen = None, None
         self._is_regular, self.is_spoiled = is_regular, was_early and not is_regular
         self._was_ever_spoiled |= self.is_spoiled
@@ -186,20 +214,17 @@ class Gradients:
         sparse = flags[len(self._slots) :]
         for slot, is_used, is_sparse in zip(self._slots, flags, sparse, strict=False):
             if is_used:
-                gradient = slot.room().to(slot.parameter.dtype)
-                slot.parameter.grad = gradient.to_sparse(1) if is_sparse else gradient
+                gradient, parameter = slot.room(), slot.parameter
+                if gradient.dtype is not parameter.dtype:
+                    gradient = gradient.to(parameter.dtype)
+                parameter.grad = gradient.to_sparse(1) if is_sparse else gradient
 
     def clear(self) -> None:
         self._settle()
         self._pending, self._early_factor, self.is_spoiled = [], None, False
         for slot in self._slots:
-            slot.parameter.grad, slot.seen, slot.is_filled, slot.is_sparse = (
-                None,
-                None,
-                False,
-                False,
-            )
-            slot.bucket.awaited = 0
+            slot.parameter.grad = slot.seen = None
+            slot.is_filled = slot.is_sparse = False
             if slot.is_large:
                 slot.view = slot.bucket.data = None
 

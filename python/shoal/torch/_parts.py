@@ -22,14 +22,16 @@ class Parts:
 
     def parameters(self) -> list[torch.Tensor]:
         """The model's, and then any others that the optimizer has."""
-        optimized = (it for group in self._groups() for it in group["params"])
-        return list(dict.fromkeys([*self.model.parameters(), *optimized]))
+        found = _parameters(self.model)
+        for group in self._groups():
+            found.update(zip(map(id, group["params"]), group["params"], strict=True))
+        return list(found.values())
 
     def save(self) -> Bundle:
         parameters = self.parameters()
         return encode({
             "model": self.model.state_dict(),
-            "others": parameters[len(list(self.model.parameters())) :],
+            "others": parameters[len(_parameters(self.model)) :],
             "trainable": [parameter.requires_grad for parameter in parameters],
             "kinds": self._kinds(),
             "metrics": self.metric_names,
@@ -89,6 +91,22 @@ class Parts:
 _HELPERS = ["optimizer", "scheduler", "scaler"]
 # An optimizer would round its state to the parameters' type, and so part from the other workers'.
 _keeping_types = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
+
+
+def _parameters(model: nn.Module) -> dict[int, torch.Tensor]:
+    """`model.parameters()` by id. Each step asks, and PyTorch's walk spends its time on names."""
+    found: dict[int, torch.Tensor] = {}
+    waiting: list[nn.Module | None] = [model]
+    seen: set[int] = set()
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in seen:
+            seen.add(id(module))
+            for it in module._parameters.values():
+                if it is not None:
+                    found[id(it)] = it
+            if module._modules:
+                waiting += [*module._modules.values()][::-1]
+    return found
 
 
 def _saved(value: Any) -> Any:

@@ -352,7 +352,7 @@ def _check_counts(least: int, **counts: int | None) -> None:
 
 
 def _trainable(parts: Parts) -> list[torch.Tensor]:
-    return [it for it in parts.parameters() if it.requires_grad and not isinstance(it, Handle)]
+    return [it for it in parts.parameters() if it.requires_grad and type(it) is not Handle]
 
 
 def _check(parts: Parts, clip_norm: float | None) -> None:
