@@ -84,6 +84,27 @@ def test_a_draw_of_noise_that_a_dying_server_wastes_is_charged(instance):
     assert instance.status()["epsilon"] == pytest.approx(4.1616, abs=1e-3)
 
 
+def test_going_back_past_damaged_checkpoints_gives_no_budget_back(instance):
+    def answer(task):
+        if task.iteration == 3:
+            assert may_go_on.wait(100)
+        add_one(task)
+
+    privacy, may_go_on = {"clipNorm": 1, "noiseMultiplier": 10}, threading.Event()
+    instance.start(3, 18, privacy=privacy)
+    futures = [instance.client(name, ONE, answer) for name in "abc"]
+    until(lambda: instance.status().get("iteration") == 2)
+    instance.process.kill()
+    instance.process.wait(60)
+    # The second iteration and its charge. Each counts as a draw, which makes 20 in all.
+    for path in sorted(instance.folder.glob(".shoal/fl/latest/**/state.safetensors"))[-2:]:
+        path.write_bytes(b"damaged")
+    instance.start(3, 18, ["--resume"], privacy=privacy)
+    may_go_on.set()
+    instance.finish(futures)
+    assert instance.status()["epsilon"] == pytest.approx(4.1616, abs=1e-3)
+
+
 def test_a_budget_that_affords_no_iteration_fails_the_instance(instance):
     instance.start(3, privacy={"clipNorm": 1, "noiseMultiplier": 1, "maxEpsilon": 8})
     instance.client("a", ONE, add_one)

@@ -32,6 +32,8 @@ pub(super) struct Durable {
     companion: Option<Arc<dyn Companion>>,
     /// The checkpoint that was last read, and those whose annexes proved to be damaged.
     suspects: Mutex<(String, BTreeMap<String, String>)>,
+    /// The damaged checkpoints that were newer than the one last read.
+    pub passed_over: Mutex<u64>,
 }
 
 #[derive(Default)]
@@ -64,6 +66,7 @@ impl Durable {
             writer: Arc::default(),
             companion,
             suspects: Mutex::default(),
+            passed_over: Mutex::default(),
         }
     }
 
@@ -230,12 +233,13 @@ impl Durable {
     /// The inner error has been reported, and may pass.
     pub fn read(&self, has_started: bool) -> Result<Result<Option<Found>, ()>, Error> {
         let StorageSettings { uri, s3, resume_from, is_used, .. } = &self.settings;
-        let mut damage = None;
+        let (mut damage, mut count) = (None, 0);
         let mut newest = |uri: &str| {
             let passed_over = |why| {
                 let text = format!("Passed over {why}");
                 eprintln!("shoal: {text}");
                 damage.get_or_insert(text);
+                count += 1;
             };
             Archive::new(uri, s3).newest_that(passed_over, |snapshot| self.vet(snapshot))
         };
@@ -259,6 +263,7 @@ impl Durable {
             }
             found => found?,
         };
+        *self.passed_over.lock() = count;
         self.writer.0.lock().saved = own.as_ref().map(|saved| saved.step);
         self.reporter.saving(|saving| (saving.last, saving.trouble) = (own, damage.map(cut)));
         let Some(snapshot) = found else { return Ok(Ok(None)) };

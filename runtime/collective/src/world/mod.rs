@@ -146,6 +146,12 @@ impl World {
         self.held.bytes().filter(|_| self.version() > 0)
     }
 
+    /// The damaged checkpoints that the job has gone back past since the last call. Only the rank
+    /// that read storage knows of them.
+    pub fn take_passed_over(&mut self) -> u64 {
+        self.durable.as_mut().map_or(0, |durable| std::mem::take(durable.passed_over.get_mut()))
+    }
+
     /// The per-rank checkpoint of this rank's number, whichever worker made it.
     pub fn load_local(&self) -> Option<&Bytes> {
         self.locals[0].get(self.rank())

@@ -56,6 +56,8 @@ struct Server {
     draft: Option<Draft>,
     /// The clients that had yet to take the final model, if the servers regrouped while it was on offer.
     owed: Option<BTreeSet<String>>,
+    /// The least that the ledger must say has been spent of the privacy budget.
+    spent: f64,
     /// Why the last attempt failed, and how many have in a row.
     failure: Option<(String, u32)>,
     random: u64,
@@ -83,6 +85,7 @@ pub fn serve() -> Result<(), Error> {
         sums: Sums::default(),
         draft: None,
         owed: None,
+        spent: 0.0,
         failure: None,
         random: 0,
         started: Instant::now(),
@@ -146,6 +149,11 @@ impl Server {
         }
         let (done, failed) = (self.state.ledger.iteration(), self.state.ledger.failed);
         self.load(world)?;
+        // Any checkpoint that was found damaged may have been the charge for a draw of noise.
+        let cost = self.settings.privacy.map_or(0.0, |privacy| privacy.cost());
+        self.spent =
+            self.spent.max(self.state.ledger.spent + world.take_passed_over() as f64 * cost);
+        world.allreduce(std::slice::from_mut(&mut self.spent), Op::Max)?;
         let is_failure = was_cut_short && done == self.state.ledger.iteration();
         let mut counts = [failed.max(self.state.ledger.failed), is_failure.into()];
         world.allreduce(&mut counts, Op::Max)?;
@@ -159,6 +167,9 @@ impl Server {
         // The first tick brings the settings, and so begins a stage.
         (self.heard, self.started, self.draft) = (String::new(), Instant::now(), None);
         self.desk.board.write().rounds = Rounds::new(self.state.ledger.known.clone());
+        if self.spent > self.state.ledger.spent {
+            self.charge(world, self.spent)?;
+        }
         Ok(())
     }
 
@@ -177,6 +188,13 @@ impl Server {
         self.during("publish");
         world.checkpoint_durably(&parts.iter().map(|part| &part[..]).collect::<Vec<_>>())?;
         self.load(world)
+    }
+
+    /// Returns once storage says that so much of the privacy budget is `spent`.
+    fn charge(&mut self, world: &mut World, spent: f64) -> Result<(), Error> {
+        let mut charged = self.state.clone();
+        charged.ledger.spent = spent;
+        self.save(world, charged)
     }
 
     /// Returns a model that a client has pushed, if one has.

@@ -205,9 +205,7 @@ impl Server {
             self.settings.clone(),
         );
         if let Some(privacy) = settings.privacy {
-            let mut charged = self.state.clone();
-            charged.ledger.spent += privacy.cost();
-            self.save(world, charged)?;
+            self.charge(world, self.state.ledger.spent + privacy.cost())?;
         }
         let totals = match self.sums.combine(world, &offer, attempt, &settings)? {
             Ok(totals) => totals,
