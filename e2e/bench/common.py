@@ -24,7 +24,7 @@ PACKAGES = {
     "fbgemm": "fbgemm-gpu-cpu==1.9.0 torch==2.14.1 numpy==2.4.6 pandas==3.1.2",
     "flower": "flwr==1.42.0 grpcio==1.86.1 numpy==2.4.6",
     "torch": "torch==2.16.0 numpy==2.4.6 cloudpickle==3.1.3 torchft==0.2.0 mpi4py==4.1.2 opentelemetry-sdk==1.39.1 "
-    "opentelemetry-exporter-otlp-proto-http==1.39.1",
+    "opentelemetry-exporter-otlp-proto-http==1.39.1 matplotlib",
 }
 
 

@@ -9,6 +9,7 @@ import federated
 import pods
 import python_calls
 import recovery
+import shapes
 import tables
 import training
 
@@ -20,6 +21,7 @@ SUITES = {
     "training": training,
     "tables": tables,
     "federated": federated,
+    "shapes": shapes,
     "pods": pods,
     "operator": control_plane,
 }

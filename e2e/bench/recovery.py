@@ -1,6 +1,7 @@
 """From killing or freezing one of three workers to the end of the first step begun after it."""
 
 import argparse
+import json
 import os
 import random
 import re
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--repeated", action="store_true", help="count steps with a kill every 15 s"
     )
+    parser.add_argument("--chart", type=Path, help="with --repeated, draw them in this SVG file")
     parser.add_argument("--installed", action="store_true", help="do not build the wheel again")
 
 
@@ -94,18 +97,32 @@ def trial(commands: list[list[str]], fault: signal.Signals) -> tuple[float, floa
         return min(ended) - hit, median(step.ended - step.began for step in healthy)
 
 
-def rates(commands: list[list[str]]) -> tuple[float, float]:
-    """Steps a second, without failures and then with them."""
+def progress(commands: list[list[str]]) -> list[int]:
+    """The step that the job has reached, ten times a second. The first period has no failure."""
     with running(commands) as steps:
         start = time.monotonic()
         for _ in range(KILLS):
             time.sleep(KILL_EVERY)
             os.kill(random.choice(steps()[-3:]).pid, signal.SIGKILL)
         time.sleep(KILL_EVERY)
-        times = [start, start + KILL_EVERY, start + (KILLS + 1) * KILL_EVERY]
-        all_steps = steps()
-    first, second, third = (max(it.number for it in all_steps if it.ended < at) for at in times)
-    return (second - first) / KILL_EVERY, (third - second) / (KILLS * KILL_EVERY)
+        all_steps = sorted(steps(), key=lambda step: step.ended)
+    moments = (start + tick / 10 for tick in range((KILLS + 1) * KILL_EVERY * 10 + 1))
+    latest = (bisect(all_steps, at, key=lambda step: step.ended) - 1 for at in moments)
+    numbers = [all_steps[at].number for at in latest]
+    return [number - numbers[0] for number in numbers]
+
+
+def repeated(names: list[str], chart: Path | None) -> None:
+    curves, rows = {name: progress(JOBS[name]) for name in names}, []
+    for name, curve in curves.items():
+        calm = curve[KILL_EVERY * 10] / KILL_EVERY
+        stormy = (curve[-1] - curve[KILL_EVERY * 10]) / (KILLS * KILL_EVERY)
+        rows.append([name, figure(calm), figure(stormy), f"{stormy / calm:.1%}"])
+    table(["Steps a second", "No failures", "A kill every 15 s", "Kept"], rows)
+    if chart:
+        kills = [KILL_EVERY * (1 + kill) for kill in range(KILLS)]
+        data = json.dumps({"curves": curves, "kills": kills})
+        subprocess.run([PYTHON, HERE / "chart.py", chart], input=data, text=True, check=True)
 
 
 def end_everything() -> None:
@@ -122,10 +139,7 @@ def main(args: argparse.Namespace) -> None:
     prepare("torch", with_shoal=not args.installed)
     cases, rows = [case for case in CASES if re.search(args.only, case[0])], []
     if args.repeated:
-        for name in dict(cases):
-            calm, stormy = rates(JOBS[name])
-            rows.append([name, figure(calm), figure(stormy), f"{stormy / calm:.1%}"])
-        return table(["Steps a second", "No failures", "A kill every 15 s", "Kept"], rows)
+        return repeated(list(dict(cases)), args.chart)
     for name, fault in cases:
         trials = [trial(JOBS[name], fault) for _ in range(args.rounds)]
         gaps, step = [gap for gap, _ in trials], median(step for _, step in trials)

@@ -23,7 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def shoal(scratch: Path, words: str, embedding: Any = None, encryption: bool = False) -> Entry:
-    container = {"name": "main", "command": [f"{ENVS}/torch/bin/python", RANK, *words.split()]}
+    return job(scratch, [RANK, *words.split()], embedding, encryption)._replace(name=words)
+
+
+def job(scratch: Path, script: list[str], embedding: Any, encryption: bool = False) -> Entry:
+    container = {"name": "main", "command": [f"{ENVS}/torch/bin/python", *script]}
     spec = {
         "workers": {"template": {"spec": {"containers": [container]}}},
         "embedding": embedding,
@@ -34,7 +38,7 @@ def shoal(scratch: Path, words: str, embedding: Any = None, encryption: bool = F
     head = {"apiVersion": "shoal.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": "job"}}
     with tempfile.NamedTemporaryFile("w", dir=scratch, suffix=".json", delete=False) as file:
         json.dump(head | {"spec": spec}, file)
-    return Entry(words, [f"{ENVS}/torch/bin/shoal", "run", "--transport=tcp", file.name], {})
+    return Entry("", [f"{ENVS}/torch/bin/shoal", "run", "--transport=tcp", file.name], {})
 
 
 def rival(words: str, threads: int) -> Entry:

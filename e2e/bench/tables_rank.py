@@ -83,25 +83,35 @@ def with_shoal(ranks: Any, gradient: Any) -> Contestant:
     )
 
 
-def with_fbgemm(ranks: Any, gradient: Any) -> Contestant:
-    import torch
+def fbgemm_tables(rows: list[int], dim: int, **options: Any) -> Any:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
-    # It takes its ids field by field.
-    ids = torch.from_numpy(scattered(ranks)).view(BATCHES, -1, FIELDS).transpose(1, 2).flatten(1)
-    offsets, pushed = torch.arange(IDS + 1), torch.from_numpy(gradient).view(IDS // FIELDS, -1)
-    table = ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [(ROWS, gradient.shape[1], ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
-        feature_table_map=[0] * FIELDS,
+    tables = ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(count, dim, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for count in rows],
         optimizer=ops.OptimType.EXACT_ADAGRAD,
         learning_rate=RATE,
         eps=EPS,
         stochastic_rounding=False,
         bounds_check_mode=ops.BoundsCheckMode.NONE,
         device="cpu",
+        **options,
     )
-    weights = table.split_embedding_weights()[0].zero_()
-    table.split_optimizer_states()[0][0].fill_(FIRST)
+    for weights, state in zip(
+        tables.split_embedding_weights(), tables.split_optimizer_states(), strict=True
+    ):
+        weights.zero_()
+        state[0].fill_(FIRST)
+    return tables
+
+
+def with_fbgemm(ranks: Any, gradient: Any) -> Contestant:
+    import torch
+
+    # It takes its ids field by field.
+    ids = torch.from_numpy(scattered(ranks)).view(BATCHES, -1, FIELDS).transpose(1, 2).flatten(1)
+    offsets, pushed = torch.arange(IDS + 1), torch.from_numpy(gradient).view(IDS // FIELDS, -1)
+    table = fbgemm_tables([ROWS], gradient.shape[1], feature_table_map=[0] * FIELDS)
+    weights = table.split_embedding_weights()[0]
     return (
         lambda batch: table(ids[batch], offsets).backward(pushed),
         lambda some: weights[scattered(some)],

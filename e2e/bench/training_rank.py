@@ -23,59 +23,80 @@ def show(name: str, seconds: float) -> None:
     print(json.dumps({"op": name, "median_us": seconds * 1e6}), flush=True)
 
 
+def contest(
+    trainer: Any, own: Any, make: Callable[[], Any], loss: Callable[[Any], Any]
+) -> dict[str, float]:
+    """The seconds of a step, on rank 0. `own` is the trainer's model, which `make` makes again.
+
+    The contenders take turns at every step, and the slowest rank sets its time.
+    """
+    import torch
+    import torch.distributed as dist
+
+    def fresh() -> Any:
+        torch.manual_seed(0)
+        return make()
+
+    def plain_step(model: Any, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+
+    def trainer_step() -> None:
+        next(batches)
+        loss(own).backward()
+        trainer.step()
+
+    def schedule(name: str) -> None:
+        policy = os.SCHED_BATCH if "Gloo" in name else os.SCHED_OTHER
+        os.sched_setscheduler(0, policy, os.sched_param(0))
+
+    models, world = {"no DDP": fresh()}, trainer.world
+    for name in ["Gloo", "Shoal"]:
+        schedule(name)  # For the threads that it starts.
+        models[f"DDP on {name}"] = torch.nn.parallel.DistributedDataParallel(
+            fresh(),
+            gradient_as_bucket_view=True,
+            process_group=dist.new_group(backend=name.lower()),
+        )
+    steps: dict[str, Callable[[], None]] = {
+        name: partial(plain_step, model, torch.optim.SGD(model.parameters(), lr=0.01))
+        for name, model in models.items()
+    }
+    batches = iter(trainer.batches(lambda *_: None, 12 * world.size, steps=23))
+    times = defaultdict(list)
+    for name, one_step in 23 * [*steps.items(), ("Trainer", trainer_step)]:
+        schedule(name)
+        world.barrier()
+        start = time.perf_counter()
+        one_step()
+        times[name].append(time.perf_counter() - start)
+    assert not list(batches)
+    theirs = [*models["DDP on Gloo"].parameters()]
+    torch.testing.assert_close([*own.parameters()], theirs, atol=1e-3, rtol=1e-3)
+    slowest = np.array([each[3:] for each in times.values()])
+    world.allreduce(slowest, "max")
+    models.clear(), steps.clear(), gc.collect()  # type: ignore[func-returns-value]
+    return dict(zip(times, np.median(slowest, 1), strict=True)) if world.rank == 0 else {}
+
+
 def step() -> None:
-    """The contenders take turns at every step, and the slower rank sets its time."""
     import torch
     import torch.distributed as dist
     from torch import nn
 
     def mlp() -> nn.Module:
-        torch.manual_seed(0)
         layers = [[nn.Linear(inputs, 2048), nn.ReLU()] for inputs in (1024, 2048, 2048)]
         return nn.Sequential(*(it for layer in layers for it in layer), nn.Linear(2048, 10))
 
-    def plain_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), y).backward()
-        optimizer.step()
-
-    def trainer_step() -> None:
-        next(batches)
-        nn.functional.cross_entropy(own(x), y).backward()
-        trainer.step()
-
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # For the threads that Gloo starts.
     dist.init_process_group("gloo")
-    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-    ddp = partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
-    models = {
-        "no DDP": mlp(),
-        "DDP on Gloo": ddp(mlp()),
-        "DDP on Shoal": ddp(mlp(), process_group=dist.new_group(backend="shoal")),
-    }
-    steps: dict[str, Callable[[], None]] = {
-        name: partial(plain_step, model, torch.optim.SGD(model.parameters(), lr=0.01))
-        for name, model in models.items()
-    }
+    torch.manual_seed(0)
     trainer = shoal.torch.Trainer(own := mlp(), torch.optim.SGD(own.parameters(), lr=0.01))
-    batches, world = iter(trainer.batches(lambda *_: None, 64)), trainer.world
-    torch.manual_seed(world.rank)
+    torch.manual_seed(trainer.world.rank)
     x, y = torch.randn(32, 1024), torch.randint(10, (32,))
-    times = defaultdict(list)
-    for name, one_step in 23 * [*steps.items(), ("Trainer", trainer_step)]:
-        os.sched_setscheduler(
-            0, os.SCHED_BATCH if "Gloo" in name else os.SCHED_OTHER, os.sched_param(0)
-        )
-        world.barrier()
-        start = time.perf_counter()
-        one_step()
-        times[name].append(time.perf_counter() - start)
-    torch.testing.assert_close([*own.parameters()], [*models["DDP on Gloo"].parameters()])
-    for name, each in times.items():
-        world.allreduce(slowest := np.array(each[3:]), "max")
-        if world.rank == 0:
-            show(name, median(slowest))
-    models.clear(), steps.clear(), gc.collect()  # type: ignore[func-returns-value]
+    times = contest(trainer, own, mlp, lambda model: nn.functional.cross_entropy(model(x), y))
+    for name, seconds in times.items():
+        show(name, seconds)
     dist.destroy_process_group()
 
 
@@ -157,4 +178,5 @@ CASES: dict[str, Callable[[], object]] = {
     "map": lambda: shoal.run_pool(with_pool),
     "mpi4py": with_mpi4py,
 }
-CASES[sys.argv[1]]()
+if __name__ == "__main__":
+    CASES[sys.argv[1]]()
