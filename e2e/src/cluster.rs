@@ -40,7 +40,12 @@ pub struct Namespace {
 
 impl Namespace {
     pub fn system() -> Self {
-        Self { name: "shoal-system".into(), is_own: false }
+        Self::named("shoal-system")
+    }
+
+    /// One that is there already, and stays.
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), is_own: false }
     }
 
     /// A new namespace, which enforces the Pod Security `level` and goes when this does.

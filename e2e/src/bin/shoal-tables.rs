@@ -2,7 +2,8 @@
 //! a plain map that one process updates.
 //!
 //! Each gradient depends on the row that was read, and has so few digits that any order of summing
-//! gives the same bits. So the check holds at any number of workers.
+//! gives the same bits. So the check holds at any number of workers. Its model is the sum of all the
+//! ids that it has seen, so a sample that is lost or counted twice shows too.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -46,6 +47,7 @@ struct Arguments {
 struct Oracle {
     settings: Settings,
     step: u64,
+    sum: u64,
     /// The last step that pushed each id, the steps that have, and its values and state.
     rows: HashMap<u64, (u64, u32, Vec<f32>)>,
 }
@@ -92,8 +94,13 @@ impl Oracle {
             }
             self.rows.insert(id, (self.step + 1, seen + 1, record));
         }
+        self.sum += sum_of(ids);
         self.step += 1;
     }
+}
+
+fn sum_of(ids: &[u64]) -> u64 {
+    ids.iter().map(|id| id >> 40).sum()
 }
 
 fn gradients(ids: &[u64], rows: &[f32], step: u64) -> Vec<f32> {
@@ -103,11 +110,18 @@ fn gradients(ids: &[u64], rows: &[f32], step: u64) -> Vec<f32> {
 
 fn main() -> anyhow::Result<()> {
     let arguments = Arguments::parse();
-    shoal_embedding::run(|world, tables| train(world, tables, &arguments))?;
+    let mut oracles = Vec::new();
+    shoal_embedding::run(|world, tables| train(world, tables, &arguments, &mut oracles))?;
     Ok(())
 }
 
-fn train(world: &mut World, tables: &Tables, arguments: &Arguments) -> Result<(), Error> {
+/// `oracles` last from one entry to the next, since a long run takes long to replay.
+fn train(
+    world: &mut World,
+    tables: &Tables,
+    arguments: &Arguments,
+    oracles: &mut Vec<Oracle>,
+) -> Result<(), Error> {
     let Arguments { dim, every, cache, ahead, .. } = *arguments;
     let init = Init::Constant { value: FIRST };
     let plain = Settings { init, ..Settings::new("plain", dim, Optimizer::ADAM) };
@@ -128,13 +142,17 @@ fn train(world: &mut World, tables: &Tables, arguments: &Arguments) -> Result<()
     let share =
         |step: u64| -> Vec<u64> { batch(step).into_iter().skip(rank).step_by(size).collect() };
     let (first, mut pairs) = (world.version() * every, Vec::new());
-    for settings in [plain, picky] {
-        let mut table = tables.open(settings.clone(), cache)?;
+    if oracles.is_empty() || oracles.iter().any(|oracle| oracle.step > first) {
+        let fresh = |settings| Oracle { settings, step: 0, sum: 0, rows: HashMap::new() };
+        *oracles = [plain, picky].map(fresh).into();
+    }
+    for oracle in oracles {
+        let mut table = tables.open(oracle.settings.clone(), cache)?;
         table.rate = RATE;
-        let mut oracle = Oracle { settings, step: 0, rows: HashMap::new() };
-        (0..first).for_each(|step| oracle.advance(&batch(step)));
+        (oracle.step..first).for_each(|step| oracle.advance(&batch(step)));
         pairs.push((table, oracle));
     }
+    let mut sum = world.load_checkpoint().1.map_or(0, bytemuck::pod_read_unaligned::<u64>);
     if arguments.load > 0 && first == 0 {
         // They are ids that no batch has.
         for start in (0..arguments.load).step_by(10_000) {
@@ -144,6 +162,7 @@ fn train(world: &mut World, tables: &Tables, arguments: &Arguments) -> Result<()
         }
     }
     world.print(format_args!("from step {first} on {} workers", world.size()));
+    let mut unshared = 0;
     for step in first..arguments.steps {
         let ids = share(step);
         for (table, oracle) in &mut pairs {
@@ -154,12 +173,15 @@ fn train(world: &mut World, tables: &Tables, arguments: &Arguments) -> Result<()
             table.step()?;
             oracle.advance(&batch(step));
         }
+        unshared += sum_of(&ids);
         std::thread::sleep(Duration::from_millis(arguments.step_ms));
         if (step + 1) % every == 0 {
-            let mut is_over = [u8::from(Path::new("finish").exists())];
-            world.allreduce(&mut is_over, Op::Max)?;
-            world.checkpoint(&[])?;
-            if is_over == [1] {
+            let mut sums = [std::mem::take(&mut unshared), Path::new("finish").exists().into()];
+            world.allreduce(&mut sums, Op::Sum)?;
+            sum += sums[0];
+            assert_eq!(sum, pairs[0].1.sum, "wrong model at step {step}");
+            world.checkpoint(&sum.to_ne_bytes())?;
+            if sums[1] > 0 {
                 break;
             }
         }

@@ -1,5 +1,6 @@
 //! Scenarios that upset the whole cluster, and so run one at a time.
 
+mod chaos;
 mod nodes;
 mod operator;
 mod store;

@@ -9,7 +9,7 @@ use crate::recovery::await_replacement;
 use crate::{endless, repeated, running};
 
 /// One that has none of Shoal's own pods.
-fn spare_node() -> String {
+pub fn spare_node() -> String {
     let system = Namespace::system();
     let (all, used) = (
         system.kubectl("get nodes -o jsonpath={..metadata.name}"),
@@ -18,7 +18,7 @@ fn spare_node() -> String {
     all.split(' ').find(|node| !used.split(' ').any(|name| name == *node)).unwrap().into()
 }
 
-fn upset<'a>(node: &'a str, how: &str, back: &'a str) -> impl Drop + use<'a> {
+pub fn upset<'a>(node: &'a str, how: &str, back: &'a str) -> impl Drop + use<'a> {
     let switch = move |how: &str| {
         let power =
             std::env::var("SHOAL_E2E_POWER").expect("SHOAL_E2E_POWER stops and starts a node");
