@@ -24,6 +24,7 @@ const POD_START: Duration = Duration::from_secs(300);
 /// Write the model and the tables of a job's newest checkpoint, as safetensors
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// The job or the instance
     #[arg(required_unless_present = "from", conflicts_with_all = ["from", "endpoint", "region"])]
     name: Option<String>,
     #[command(flatten)]
@@ -34,6 +35,7 @@ pub struct Arguments {
     /// The URL of an S3 service other than Amazon's. The keys come from the AWS_* variables
     #[arg(long, value_name = "URL")]
     endpoint: Option<String>,
+    /// The bucket's region
     #[arg(long)]
     region: Option<String>,
     /// For an FLInstance, the model of this iteration [default: the newest]

@@ -22,7 +22,7 @@ pub struct Site {
     /// Runs that were started in this folder, instead of the cluster of the kubeconfig context
     #[arg(long, conflicts_with = "namespace")]
     pub local: bool,
-    /// [default: the context's]
+    /// The namespace on the cluster [default: the context's]
     #[arg(short, long)]
     namespace: Option<String>,
     /// A client is kept, since making one may run a kubeconfig's plugin.
@@ -32,6 +32,7 @@ pub struct Site {
 
 #[derive(clap::Args)]
 pub struct OneJob {
+    /// The job or the instance. Write tj/NAME or fl/NAME if both have this name
     pub name: String,
     #[command(flatten)]
     pub site: Site,

@@ -26,6 +26,7 @@ pub struct Arguments {
     /// Only one pod by its name, or each that has had a number, such as 0 or "server 1"
     #[arg(long, value_name = "WHICH")]
     pod: Option<String>,
+    /// Show the time of each line
     #[arg(long)]
     timestamps: bool,
     #[arg(short, long, value_enum, default_value_t)]
