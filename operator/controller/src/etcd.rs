@@ -25,6 +25,8 @@ use crate::metrics::Metrics;
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// Keys listed in one request, which keeps its answer far below gRPC's 4 MiB.
 const PAGE: i64 = 1000;
+/// Far more than the largest job's record. What fits in etcd could unpack to over a gigabyte.
+const RECORD_BYTES: u64 = 128 << 20;
 const RENEW_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Etcd {
@@ -224,8 +226,7 @@ impl Store for Etcd {
         self.fence().await?;
         let answer = self.call("load", self.client().get(self.key(uid), None)).await?;
         let Some(pair) = answer.kvs().first() else { return Ok(None) };
-        let mut bytes = Vec::new();
-        GzDecoder::new(pair.value()).read_to_end(&mut bytes)?;
+        let bytes = unpacked(pair.value(), RECORD_BYTES)?;
         Ok(Some(Stored { bytes, version: pair.mod_revision() }))
     }
 
@@ -246,6 +247,16 @@ fn packed(bytes: &[u8]) -> std::io::Result<Vec<u8>> {
     let level = if bytes.len() < 1 << 20 { Compression::fast() } else { Compression::new(3) };
     let mut packed = GzEncoder::new(Vec::new(), level);
     packed.write_all(bytes).and_then(|()| packed.finish())
+}
+
+fn unpacked(packed: &[u8], most: u64) -> Result<Vec<u8>, StoreError> {
+    let mut bytes = Vec::new();
+    let len = GzDecoder::new(packed).take(most + 1).read_to_end(&mut bytes)?;
+    if len as u64 > most {
+        Err(format!("the record has over {most} bytes").into())
+    } else {
+        Ok(bytes)
+    }
 }
 
 #[cfg(test)]
@@ -271,6 +282,13 @@ mod tests {
             };
             assert!(tokio::join!(etcd.uids(), accept).0.is_err());
         }
+    }
+
+    #[test]
+    fn a_record_is_unpacked_only_up_to_the_limit() {
+        let packed = packed(&[0; 1000]).unwrap();
+        assert_eq!(unpacked(&packed, 1000).unwrap(), [0; 1000]);
+        assert!(unpacked(&packed, 999).unwrap_err().to_string().contains("over 999 bytes"));
     }
 
     #[test]
