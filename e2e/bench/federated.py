@@ -16,6 +16,7 @@ CASES: dict[str, tuple[int, int, int, float, dict[str, Any], str]] = {
     "10 × 1M": (10, 10**6, 21, 0, PLAIN, "grpc"),
     "100 × 1M": (100, 10**6, 5, 0, PLAIN, "grpc"),
     "10 × 25M": (10, 25 * 10**6, 4, 0, PLAIN, "grpc"),
+    "10 × 1M, in 2,000 tensors": (10, 10**6, 9, 0, PLAIN, "grpc"),
     "10 × 1M, masked": (10, 10**6, 21, 0, {}, "grpc"),
     "20 × 100k, masked, 10% dropping out": (
         20,
@@ -48,7 +49,8 @@ def main(args: argparse.Namespace) -> None:
     for name, (clients, params, iterations, dropout, spec, rival) in CASES.items():
         if args.only not in name:
             continue
-        words = [str(it) for it in (clients, params, iterations, dropout)]
+        tensor = params // 2000 if "tensors" in name else 250_000
+        words = [str(it) for it in (clients, params, iterations, dropout, tensor)]
         container = {"name": "main", "command": [f"{ENVS}/torch/bin/python", PEER, "shoal", *words]}
         own = {"replicas": clients, "template": {"spec": {"containers": [container]}}}
         head = {

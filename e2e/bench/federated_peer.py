@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 os.environ["FLWR_LOG_LEVEL"] = "ERROR"
-TENSOR, STEP, PORT = 250_000, np.float32(0.125), 29521
+STEP, PORT = np.float32(0.125), 29521
 CLIENTS, PARAMS, ITERATIONS = map(int, sys.argv[2:5])
-DROPOUTS = round(float(sys.argv[5]) * CLIENTS)
+DROPOUTS, TENSOR = round(float(sys.argv[5]) * CLIENTS), int(sys.argv[6])
 
 
 def model() -> list[Any]:

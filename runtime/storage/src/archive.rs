@@ -74,13 +74,16 @@ impl Archive {
             place
                 .write(&manifest_in(&folder), Manifest::of(step, files, annexes.clone()).encode())
                 .await?;
-            // What cannot be removed now is tried again after the next snapshot.
-            if (earlier.len() >= keep || !annexes.is_empty())
-                && let Ok(mut needed) = prune(place, &earlier, keep.saturating_sub(1)).await
-                && !annexes.is_empty()
-            {
+            let tidy = async {
+                let mut needed = prune(place, &earlier, keep.saturating_sub(1)).await?;
                 needed.extend(annexes.iter().cloned());
-                let _ = crate::annex::prune(place, &needed).await;
+                if annexes.is_empty() { Ok(()) } else { crate::annex::prune(place, &needed).await }
+            };
+            // It is tried again after the next snapshot.
+            if (earlier.len() >= keep || !annexes.is_empty())
+                && let Err(error) = tidy.await
+            {
+                eprintln!("shoal: cannot remove old checkpoints from {}: {error}", self.uri);
             }
             Ok(Saved { number, step, uri: format!("{}/{folder}", self.uri) })
         })

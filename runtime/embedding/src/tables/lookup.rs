@@ -1,4 +1,4 @@
-//! What a worker does by itself: lookups, prefetches and pushes.
+//! Lookups, which a worker makes by itself.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,49 +8,22 @@ use shoal_core::Figure;
 
 use super::{Open, State};
 use crate::batch::Batch;
-use crate::cache::{Cache, HOST_FACTOR, Job, Place, Prefetcher, Tiers};
-use crate::change::Change;
-use crate::found::{Found, copy_start};
-use crate::remote::{Manner, Want};
+use crate::found::Found;
 use crate::shards::Shards;
 use crate::wire::{Answer, Task};
 use crate::{Buffer, Query, Settings, Table, threads};
 
 const RECENT: usize = 4;
-/// Pushes that may wait to be summed.
-const PUSHES: usize = 8;
 
 /// For each query, its ids and what was read of the distinct ones.
-type Finds = Vec<(Arc<Batch>, Found)>;
-
-/// One table's part in a lookup.
-struct Plan {
-    batch: Arc<Batch>,
-    cached: Option<Cached>,
-}
-
-struct Cached {
-    /// It was prefetched, so its rows are pinned already.
-    is_pinned: bool,
-    places: Vec<Place>,
-    missing: Vec<u64>,
-}
+pub(super) type Finds = Vec<(Arc<Batch>, Found)>;
 
 impl Open {
     fn known(&self, ids: &[u64]) -> Option<Arc<Batch>> {
         self.recent.iter().rev().find(|batch| batch.is_of(ids)).cloned()
     }
 
-    /// Nothing if a sum is not finite.
-    fn add(&mut self, change: Change) -> Option<()> {
-        if self.pushes.len() >= PUSHES {
-            self.pushes = vec![Change::merge(&self.pushes, self.settings.dim, false, 1.0)?];
-        }
-        self.pushes.push(change);
-        Some(())
-    }
-
-    fn remember(&mut self, batch: Arc<Batch>) -> Arc<Batch> {
+    pub(super) fn remember(&mut self, batch: Arc<Batch>) -> Arc<Batch> {
         self.recent.drain(..self.recent.len().saturating_sub(RECENT - 1));
         self.recent.push_back(batch.clone());
         batch
@@ -97,7 +70,7 @@ impl State {
     }
 
     /// One for each query.
-    fn batches(&mut self, queries: &[Query<'_>]) -> Vec<Arc<Batch>> {
+    pub(super) fn batches(&mut self, queries: &[Query<'_>]) -> Vec<Arc<Batch>> {
         let known = Vec::from_iter(queries.iter().map(|it| self.open(it.table).known(it.ids)));
         let new = queries.iter().zip(&known).filter(|(_, known)| known.is_none());
         let made = threads::map(cost(queries), new, |(query, _)| Arc::new(Batch::new(query.ids)));
@@ -134,179 +107,6 @@ impl State {
         Ok(batches.into_iter().zip(found).collect())
     }
 
-    fn find_on_servers(
-        &mut self,
-        queries: &[Query<'_>],
-        words: fn(&Settings) -> usize,
-    ) -> Result<Finds, Error> {
-        // They are made side by side here, and the plans then find them.
-        let uncached = queries.iter().filter(|it| self.open[&it.table.key].cache_rows == 0);
-        let uncached = Vec::from_iter(uncached.copied());
-        if uncached.len() > 1 {
-            self.batches(&uncached);
-        }
-        let mut plans =
-            queries.iter().map(|query| self.plan(query)).collect::<Result<Vec<_>, _>>()?;
-        // The prefetcher must not move rows between finding them and reading them.
-        let caches: Vec<_> = queries
-            .iter()
-            .map(|query| self.open(query.table).cache.as_ref().map(|it| it.tiers.clone()))
-            .collect();
-        let mut caches: Vec<_> =
-            caches.iter().map(|tiers| tiers.as_ref().map(|tiers| tiers.lock())).collect();
-        for ((Plan { batch, cached }, tiers), query) in plans.iter_mut().zip(&caches).zip(queries) {
-            let Open { figures, device, .. } = self.open(query.table);
-            let Some((cached, tiers)) = cached.as_mut().zip(tiers.as_ref()) else {
-                figures[Figure::Misses] += batch.distinct().len() as u64;
-                continue;
-            };
-            if !cached.is_pinned {
-                cached.places = tiers.find_all(batch.distinct());
-            }
-            for (at, &id) in batch.distinct().iter().enumerate() {
-                cached.places.get(at + 16).inspect(|&&place| tiers.prefetch(place));
-                let place = tiers.find(id, cached.places[at]);
-                cached.missing.extend(place.is_none().then_some(id));
-                figures[place.map_or(Figure::Misses, |it| {
-                    [Figure::DeviceHits, Figure::HostHits]
-                        [usize::from(it.is_on_host() || device.is_in_use())]
-                })] += 1;
-                cached.places[at] = place.unwrap_or(Place::NOWHERE);
-            }
-        }
-        let wants =
-            plans.iter().zip(queries).map(|(plan, Query { table, .. })| match &plan.cached {
-                Some(cached) => {
-                    Want { key: table.key, words: table.settings.width(), ids: &cached.missing }
-                }
-                None => Want {
-                    key: table.key,
-                    words: words(&table.settings),
-                    ids: plan.batch.distinct(),
-                },
-            });
-        let started = Instant::now();
-        let fetched = self.links.read(&self.at, &wants.collect::<Vec<_>>())?;
-        queries
-            .first()
-            .inspect(|first| self.open(first.table).add_time(Figure::WaitMicros, started));
-
-        let mut rows = Vec::new();
-        for (((query, plan), fetched), tiers) in
-            queries.iter().zip(&plans).zip(fetched).zip(&mut caches)
-        {
-            let found = match plan.cached.as_ref().zip(tiers.as_mut()) {
-                Some((cached, tiers)) => {
-                    let found = cached.found(tiers, &fetched, words(&query.table.settings));
-                    cached.keep(tiers, plan.batch.distinct(), &fetched);
-                    found
-                }
-                None => fetched,
-            };
-            rows.push((plan.batch.clone(), found));
-        }
-        Ok(rows)
-    }
-
-    /// Waits for prefetched ids, and lets go of those that were prefetched before them.
-    pub(super) fn await_turn(&mut self, query: &Query<'_>) -> Result<(), Error> {
-        self.plan(query).map(drop)
-    }
-
-    fn plan(&mut self, query: &Query<'_>) -> Result<Plan, Error> {
-        let Some(cache) = self.cache(query.table)? else {
-            return Ok(Plan { batch: self.batches(&[*query]).remove(0), cached: None });
-        };
-        let ((turn, upcoming), tiers, started) =
-            (cache.begin(query.ids), cache.tiers.clone(), Instant::now());
-        if let Some((upcoming, prefetcher)) = upcoming.as_ref().zip(self.prefetcher.as_ref()) {
-            prefetcher.wait(|| upcoming.filled.get().is_some())?;
-        }
-        turn.inspect(|&turn| tiers.lock().turn = turn);
-        let open = self.open(query.table);
-        open.add_time(Figure::WaitMicros, started);
-        let filled = upcoming.as_ref().and_then(|upcoming| upcoming.filled.get());
-        let batch = match filled {
-            Some((batch, _)) => open.remember(batch.clone()),
-            None => self.batches(&[*query]).remove(0),
-        };
-        let places = filled.map(|(_, places)| places.clone()).unwrap_or_default();
-        Ok(Plan {
-            batch,
-            cached: Some(Cached { is_pinned: filled.is_some(), places, missing: Vec::new() }),
-        })
-    }
-
-    /// Nothing if the table has no use for one.
-    fn cache(&mut self, table: &Table) -> Result<Option<&mut Cache>, Error> {
-        let rows = self.open(table).cache_rows;
-        if rows == 0 || self.keeper.is_some() {
-            return Ok(None);
-        }
-        if self.open(table).cache.is_none() {
-            let cache = Cache::new(table.settings.clone(), rows);
-            if self.is_restored {
-                self.in_background(Job::Warm(
-                    cache.settings.clone(),
-                    cache.tiers.clone(),
-                    rows.saturating_mul(HOST_FACTOR),
-                ))?;
-            }
-            self.open(table).cache = Some(cache);
-        }
-        Ok(self.open(table).cache.as_mut())
-    }
-
-    fn in_background(&mut self, job: Job) -> Result<(), Error> {
-        let prefetcher = self
-            .prefetcher
-            .take()
-            .map_or_else(|| Prefetcher::start(self.links.twin(Manner::Open)), Ok)?;
-        self.prefetcher.insert(prefetcher).add(self.at, self.links.placement.clone(), job);
-        Ok(())
-    }
-
-    pub(super) fn prefetch(&mut self, queries: &[Query<'_>]) -> Result<(), Error> {
-        let mut batches = Vec::new();
-        for query in queries {
-            query.check()?;
-            let is_on_device = self.open(query.table).device.is_in_use();
-            let missing = is_on_device.then(|| self.prefetch_to_device(query)).transpose()?;
-            let ids = missing.as_deref().unwrap_or(query.ids);
-            if let Some(cache) =
-                self.cache(query.table)?.filter(|_| !(is_on_device && ids.is_empty()))
-            {
-                batches.push((cache.settings.clone(), cache.tiers.clone(), cache.announce(ids)));
-            }
-        }
-        if batches.is_empty() { Ok(()) } else { self.in_background(Job::Fill(batches)) }
-    }
-
-    /// Returns the first table for which a sum is not finite. That one gets nothing.
-    pub(super) fn push<'a>(
-        &mut self,
-        pushes: &[(Query<'a>, &[f32])],
-        factor: f32,
-    ) -> Result<Option<&'a Table>, Error> {
-        for (query, gradients) in pushes {
-            query.check()?;
-            query.table.check_len(query.rows(), gradients.len(), "gradients")?;
-        }
-        let queries = Vec::from_iter(pushes.iter().map(|(query, _)| *query));
-        let jobs = pushes.iter().zip(self.batches(&queries));
-        let changes = threads::map(cost(&queries), jobs, |((query, gradients), batch)| {
-            let values = batch.sum(gradients, query.table.settings.dim, query.bags, factor)?;
-            Some(Change { ids: batch.distinct.clone(), values, ..Change::default() })
-        });
-        let mut unsound = None;
-        for (Query { table, .. }, change) in queries.into_iter().zip(changes) {
-            if change.and_then(|change| self.open(table).add(change)).is_none() {
-                unsound.get_or_insert(table);
-            }
-        }
-        Ok(unsound)
-    }
-
     pub fn count(&mut self, table: &Table) -> Result<u64, Error> {
         self.write_back(table.key)?;
         let (key, oldest) = (table.key, table.settings.oldest(self.ledger.clock(table.key)));
@@ -333,39 +133,6 @@ impl State {
     }
 }
 
-fn cost(queries: &[Query<'_>]) -> usize {
+pub(super) fn cost(queries: &[Query<'_>]) -> usize {
     queries.iter().map(|query| threads::cost(query.ids.len(), query.table.settings.dim)).sum()
-}
-
-impl Cached {
-    fn found(&self, tiers: &Tiers, fetched: &Found, words: usize) -> Found {
-        let (mut found, mut fetched) = (Found::with_room(self.places.len(), words), fetched.rows());
-        let rows =
-            found.heads.view_mut().iter_mut().zip(found.records.view_mut().chunks_mut(words));
-        for (at, (head, into)) in rows.enumerate() {
-            let ahead = self.places.get(at + 16).filter(|&&place| place != Place::NOWHERE);
-            ahead.inspect(|&&place| shoal_tensor::prefetch(&tiers.get(place).1[..words]));
-            let record;
-            (*head, record) = match self.places[at] {
-                Place::NOWHERE => fetched.next().expect("every missing row was fetched"),
-                place => tiers.get(place),
-            };
-            copy_start(into, record);
-        }
-        found
-    }
-
-    fn keep(&self, tiers: &mut Tiers, ids: &[u64], fetched: &Found) {
-        let turn = tiers.turn;
-        for (&id, &hint) in ids
-            .iter()
-            .zip(&self.places)
-            .filter(|(_, place)| !self.is_pinned && **place != Place::NOWHERE)
-        {
-            tiers.find(id, hint).map(|place| tiers.pin(place, turn));
-        }
-        for (head, record) in fetched.rows() {
-            tiers.insert(head, record, Some(turn));
-        }
-    }
 }

@@ -3,7 +3,9 @@
 mod device;
 mod epochs;
 mod exchange;
+mod fetch;
 mod lookup;
+mod push;
 mod tick;
 
 use std::collections::{HashMap, VecDeque};

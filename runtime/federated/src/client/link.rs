@@ -2,18 +2,19 @@
 
 use std::convert::Infallible;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use hyper::body::{Frame, SizeHint};
+use http_body_util::{BodyExt, Full};
+use hyper::Method;
+use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 use parking_lot::Mutex;
-use reqwest::{Body, Method};
 use shoal_storage::Bytes;
-use shoal_transport::tls;
 use shoal_transport::waiting::{self, NAP};
+use tokio_rustls::rustls;
 
-use crate::messages::{BADGE, Instruction, Message, Refusal, decode, encode};
+use super::connection::{Body, Connection, Dialler, Fault};
+use crate::messages::{Instruction, Message, Refusal, decode, encode};
 use crate::{Credentials, Error};
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(2));
@@ -21,15 +22,20 @@ const RETRY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_s
 const NOTABLE: Duration = Duration::from_secs(5);
 /// A client that the instance runs gives up then, and is replaced unless the instance has ended.
 const HOPELESS: Duration = Duration::from_secs(300);
+/// Servers close a connection that is idle for a little longer.
+const IDLE: Duration = Duration::from_secs(25);
+/// A frozen server's machine still answers TCP's probes, so a reply may be silent only so long.
+const SILENCE: Duration = Duration::from_secs(60);
+const LARGE_BYTES: u64 = 1 << 20;
 const REPLY_BYTES: u64 = 64 << 30;
 /// More than this is asked for only as it arrives.
 const RESERVED_BYTES: u64 = 1 << 30;
 
 pub struct Link {
     runtime: tokio::runtime::Runtime,
-    http: reqwest::Client,
-    url: String,
-    badge: String,
+    dialler: Dialler,
+    /// With the time of its last use.
+    idle: Mutex<Option<(Connection, Instant)>>,
     /// The last two large replies. The next takes the memory of one that nobody still reads.
     downloads: Mutex<[Bytes; 2]>,
     is_inside: bool,
@@ -60,45 +66,33 @@ enum Failure {
     Broken(String),
 }
 
+impl<Cause: Into<Fault>> From<Cause> for Failure {
+    fn from(cause: Cause) -> Self {
+        let fault = cause.into();
+        let inner = fault.downcast_ref().and_then(std::io::Error::get_ref);
+        if let Some(rustls::Error::InvalidCertificate(_)) = inner.and_then(|it| it.downcast_ref()) {
+            return Self::Stranger;
+        }
+        let causes =
+            std::iter::successors(Some(&*fault as &dyn std::error::Error), |it| it.source());
+        Self::Broken(causes.last().map(ToString::to_string).unwrap_or_default())
+    }
+}
+
 impl Link {
-    /// It speaks HTTP/1.1, unless `SHOAL_HTTP` is 2.
     pub fn new(credentials: &Credentials) -> Result<Self, Error> {
-        let cannot =
-            |error: &dyn std::fmt::Display| Error::System(format!("make a connection: {error}"));
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .map_err(|it| cannot(&it))?;
-        let mut tls = Arc::unwrap_or_clone(tls::client(&credentials.key, credentials.servers));
-        let is_second = std::env::var("SHOAL_HTTP").is_ok_and(|version| version == "2");
-        tls.alpn_protocols = vec![if is_second { b"h2".into() } else { b"http/1.1".into() }];
-        let mut builder =
-            reqwest::Client::builder().tls_backend_preconfigured(tls).https_only(true);
-        builder = builder
-            .connect_timeout(Duration::from_secs(10))
-            .redirect(reqwest::redirect::Policy::none());
-        builder = builder.http2_adaptive_window(true).pool_idle_timeout(Duration::from_secs(25));
-        let http = if credentials.is_inside { builder.no_proxy() } else { builder }
-            .build()
-            .map_err(|it| cannot(&it))?;
-        let url = reqwest::Url::parse(&credentials.url).ok().filter(|url| url.scheme() == "https");
-        let url = url.ok_or_else(|| {
-            Error::Invalid(format!("{:?} is not https://HOST:PORT", credentials.url))
-        })?;
-        let url = url.as_str().trim_end_matches('/').into();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         Ok(Self {
-            runtime,
+            runtime: runtime.map_err(|it| Error::System(format!("make a connection: {it}")))?,
+            dialler: Dialler::new(credentials)?,
+            idle: Mutex::default(),
             downloads: Mutex::default(),
-            http,
-            url,
             is_inside: credentials.is_inside,
-            badge: hex::encode(encode(&credentials.badge())),
         })
     }
 
     pub fn say(&self, attempt: u64, message: &Message) -> Result<Instruction, Error> {
-        let reply =
-            self.ask(Method::POST, &format!("message/{attempt}"), &|| encode(message).into())?;
+        let reply = self.ask(Method::POST, &format!("message/{attempt}"), &|| body_of(message))?;
         decode(&reply).ok_or(Error::Distrusted(
             "their reply makes no sense; they may be of another release".into(),
         ))
@@ -108,7 +102,7 @@ impl Link {
     pub fn mention(&self, message: &Message) {
         let twice = async {
             for _ in 0..2 {
-                if self.once(Method::POST, "message/0", encode(message).into()).await.is_ok() {
+                if self.once(Method::POST, "message/0", body_of(message)).await.is_ok() {
                     break;
                 }
             }
@@ -131,8 +125,7 @@ impl Link {
         len: usize,
         pieces: impl Fn() -> Pieces,
     ) -> Result<(), Error> {
-        self.ask(Method::PUT, path, &|| Body::wrap(Upload(Box::new(pieces()), len as u64)))
-            .map(drop)
+        self.ask(Method::PUT, path, &|| Body::new(Upload(Box::new(pieces()), len as u64))).map(drop)
     }
 
     fn ask(&self, method: Method, path: &str, body: &dyn Fn() -> Body) -> Result<Bytes, Error> {
@@ -171,7 +164,7 @@ impl Link {
                     let why = "it is another instance, or something in between ends TLS";
                     return Err(Error::Invalid(format!(
                         "{} lacks the key in this client's credentials: {why}",
-                        self.url
+                        self.dialler.host
                     )));
                 }
             };
@@ -180,11 +173,11 @@ impl Link {
             {
                 eprintln!(
                     "shoal: cannot reach {} ({why}); trying again until it answers",
-                    self.url
+                    self.dialler.host
                 );
             }
             if self.is_inside && since.is_some_and(|since| since.elapsed() > HOPELESS) {
-                return Err(Error::System(format!("reach {}: {why}", self.url)));
+                return Err(Error::System(format!("reach {}: {why}", self.dialler.host)));
             }
             tokio::time::sleep(pause.mul_f64(0.5 + rand::random::<f64>())).await;
             pause = RETRY.1.min(pause * 2);
@@ -192,48 +185,52 @@ impl Link {
     }
 
     async fn once(&self, method: Method, path: &str, body: Body) -> Result<Bytes, Failure> {
-        let mut request = self
-            .http
-            .request(method.clone(), format!("{}/v1/{path}", self.url))
-            .header(BADGE, &self.badge)
-            .body(body);
-        // A frozen server's machine still answers TCP's probes. An upload's time has no bound.
-        if method == Method::POST {
-            request = request.timeout(Duration::from_secs(60));
-        }
-        let mut response = request.send().await.map_err(broken)?;
-        let (status, len) = (response.status(), response.content_length().unwrap_or(0));
-        if !status.is_success() || len < 1 << 20 {
-            let reply = response.bytes().await.map_err(broken)?;
-            let refusal = || {
-                Refusal::of(status.as_u16(), format!("{:.500}", String::from_utf8_lossy(&reply)))
-            };
-            return if status.is_success() { Ok(reply) } else { Err(Failure::Refused(refusal())) };
-        }
-        if len > REPLY_BYTES {
-            return Err(Failure::Refused(Refusal::Invalid(format!("their reply has {len} bytes"))));
-        }
-        let mut reply = {
-            let downloads = &mut *self.downloads.lock();
-            if downloads[1].is_unique() {
-                downloads.swap(0, 1);
-            }
-            std::mem::take(&mut downloads[0]).try_into_mut().unwrap_or_default()
+        let idle = self.idle.lock().take().filter(|(_, since)| since.elapsed() < IDLE);
+        let mut connection = match idle {
+            Some((connection, _)) => connection,
+            None => self.dialler.connect().await?,
         };
-        reply.clear();
-        reply.reserve(len.min(RESERVED_BYTES) as usize);
-        while let Some(chunk) = response.chunk().await.map_err(broken)? {
-            reply.extend_from_slice(&chunk);
+        // An upload's time has no bound.
+        let patience = if method == Method::PUT { Duration::MAX } else { SILENCE };
+        let response = self.dialler.send(&mut connection, (method, path), body);
+        let (head, body) = tokio::time::timeout(patience, response).await??.into_parts();
+        let reply = self.read(body).await?;
+        *self.idle.lock() = Some((connection, Instant::now()));
+        let why = || format!("{:.500}", String::from_utf8_lossy(&reply));
+        match head.status.is_success() {
+            true => Ok(reply),
+            false => Err(Failure::Refused(Refusal::of(head.status.as_u16(), why()))),
         }
+    }
+
+    async fn read(&self, mut body: Incoming) -> Result<Bytes, Failure> {
+        let Some(len) = body.size_hint().exact().filter(|&len| len <= REPLY_BYTES) else {
+            let why = format!("their reply must state its length, of up to {REPLY_BYTES} bytes");
+            return Err(Failure::Refused(Refusal::Invalid(why)));
+        };
+        let mut reply = if len < LARGE_BYTES { <_>::default() } else { self.spare() };
+        reply.reserve(len.min(RESERVED_BYTES) as usize);
+        while let Some(frame) = tokio::time::timeout(SILENCE, body.frame()).await? {
+            reply.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        }
+        let (reply, downloads) = (reply.freeze(), &mut *self.downloads.lock());
+        if len >= LARGE_BYTES {
+            *downloads = [std::mem::take(&mut downloads[1]), reply.clone()];
+        }
+        Ok(reply)
+    }
+
+    fn spare(&self) -> bytes::BytesMut {
         let downloads = &mut *self.downloads.lock();
-        *downloads = [std::mem::take(&mut downloads[1]), reply.freeze()];
-        Ok(downloads[1].clone())
+        if downloads[1].is_unique() {
+            downloads.swap(0, 1);
+        }
+        let mut spare = std::mem::take(&mut downloads[0]).try_into_mut().unwrap_or_default();
+        spare.clear();
+        spare
     }
 }
 
-fn broken(error: reqwest::Error) -> Failure {
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
-    let why = causes.last().map(ToString::to_string).unwrap_or_default();
-    // The error comes wrapped so deeply that only its words are left.
-    if why.contains("invalid peer certificate") { Failure::Stranger } else { Failure::Broken(why) }
+fn body_of(message: &Message) -> Body {
+    Body::new(Full::from(encode(message)))
 }

@@ -1,5 +1,6 @@
 //! A client: it follows the servers' instructions, as far as they are safe to follow.
 
+mod connection;
 mod link;
 
 use std::collections::{BTreeMap, BTreeSet};
