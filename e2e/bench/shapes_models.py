@@ -133,7 +133,7 @@ def saving(wanted: str, command: str) -> None:
             save = timed(partial(torch.save, tensors, file))
             emit(f"Saving {case}", "PyTorch", save + timed(partial(os.fsync, file.fileno())))
         del tensors
-        emit(f"Loading {case}", "PyTorch", timed(partial(torch.load, "rival.pt")))
+        emit(f"Loading {case}", "PyTorch", timed(partial(torch.load, "rival.pt", mmap=False)))
         copy = ["sh", "-c", "cp rival.pt copy.pt && sync copy.pt"]
         emit(f"Exporting {case}", "cp and sync", timed(partial(subprocess.run, copy, check=True)))
         Path("copy.pt").unlink(), Path("rival.pt").unlink()  # type: ignore[func-returns-value]
