@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyException, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyFloat};
 use shoal_collective::map::{self as rust, Answer, Ragged, Share, Worker};
@@ -46,14 +47,21 @@ fn run_jobs(worker: &Any<'_>, share: &Share, job: &mut u64) -> PyResult<(Ragged,
         (share.map, &share.context[..], Buffer::copy_of(&share.shared), outgoing(&share.params));
     let (f, shared, params, data): (Any<'_>, Any<'_>, Any<'_>, Any<'_>) =
         worker.call_method1("prepare", call)?.extract()?;
+    let py = worker.py();
+    let plain = py.import("numpy")?.call_method1("zeros", (0,))?;
+    let plain = (plain.get_type(), plain.getattr("dtype")?);
     let (mut outputs, mut seconds, mut last) = (Ragged::default(), Vec::new(), Instant::now());
     for (&next, own) in share.jobs.iter().zip(params.try_iter()?) {
         *job = next;
         let output = f.call1((&shared, own?, data.get_item(next)?))?;
         if let Ok(number) = output.cast::<PyFloat>() {
             outputs.push(&[number.value()]);
-        } else if let Ok(numbers) = Array::expect(&output) {
-            outputs.push(&numbers);
+        } else if output.get_type().is(&plain.0)
+            && output.getattr(intern!(py, "dtype"))?.is(&plain.1)
+        {
+            // For a new array, NumPy takes longer to describe its buffer than to copy a few numbers.
+            let bytes = output.call_method0(intern!(py, "tobytes"))?.cast_into::<PyBytes>()?;
+            outputs.push(bytemuck::cast_slice(bytes.as_bytes()));
         } else {
             outputs.push(&Array::expect(&worker.call_method1("convert", (output,))?)?);
         }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::ensure;
 
-use crate::shell::{Run, as_user, cargo, command};
+use crate::shell::{Run, as_user, cargo, command, target};
 use crate::{cluster, directions, images, tools};
 
 const TEST: &str = "test --locked --workspace";
@@ -31,17 +31,15 @@ pub fn generate() -> anyhow::Result<()> {
 
 pub fn test(skip_nothing: bool) -> anyhow::Result<()> {
     let mut skipped = Vec::new();
-    cargo(TEST).run()?;
-    cargo(&format!("{TEST} --test groups -- --ignored")).run()?;
-    match tools::debian(&["dataset-fashion-mnist"]) {
-        Ok(()) => cargo(&format!("{TEST} --test fashion -- --ignored")).run()?,
-        Err(error) => skipped.push(format!("the Fashion-MNIST test: {error:#}")),
-    }
-    match tools::python() {
-        Ok(python) => python_tests(&python, &mut skipped)?,
+    let (python, host) = (tools::python(), cluster::check_host());
+    let wheel = || python.iter().try_for_each(|python| tools::install_package(python));
+    beside(wheel, || rust_tests(&mut skipped))?;
+    let image = || host.iter().try_for_each(|()| images::binaries(&target().join("binaries")));
+    match &python {
+        Ok(python) => beside(image, || python_tests(python, &mut skipped))?,
         Err(error) => skipped.push(format!("the Python and PyTorch tests: {error:#}")),
     }
-    match cluster::check_host() {
+    match host {
         Ok(()) => cluster::during(|| scenarios(None))?,
         Err(error) => skipped.push(format!("the cluster scenarios: {error:#}")),
     }
@@ -50,8 +48,29 @@ pub fn test(skip_nothing: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Tests often wait, and `build` gets the time that they leave.
+fn beside(
+    build: impl FnOnce() -> anyhow::Result<()> + Send,
+    tests: impl FnOnce() -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    std::thread::scope(|scope| {
+        // On Linux this holds for one thread, and for the programs that it starts.
+        let building = scope.spawn(|| rustix::process::nice(19).map(|_| build())?);
+        tests().and(building.join().expect("it does not panic"))
+    })
+}
+
+fn rust_tests(skipped: &mut Vec<String>) -> anyhow::Result<()> {
+    cargo(TEST).run()?;
+    cargo(&format!("{TEST} --test groups -- --ignored")).run()?;
+    match tools::debian(&["dataset-fashion-mnist"]) {
+        Ok(()) => cargo(&format!("{TEST} --test fashion -- --ignored")).run()?,
+        Err(error) => skipped.push(format!("the Fashion-MNIST test: {error:#}")),
+    }
+    Ok(())
+}
+
 fn python_tests(python: &Path, skipped: &mut Vec<String>) -> anyhow::Result<()> {
-    tools::install_package(python)?;
     let mut pytest = Command::new(python);
     pytest.args(["-m", "pytest", "--quiet"]);
     match tools::weed() {

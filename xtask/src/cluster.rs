@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{bail, ensure};
 
-use crate::shell::{Run, command, root};
+use crate::shell::{Run, command, root, target};
 use crate::{images, tools};
 
 pub fn lab(words: &str) -> Command {
@@ -55,11 +55,18 @@ pub fn up() -> anyhow::Result<()> {
     }
     let tag = images::load()?;
     add_volumes_for_etcd()?;
+    let packages = target().join("chart");
+    let _ = fs::remove_dir_all(&packages);
+    lab("exec helm package charts/shoal --destination").arg(&packages).run()?;
     // etcd and the operator stay on node 1, so that tests can cut node 2.
-    lab("exec helm upgrade --install shoal charts/shoal --namespace shoal-system --create-namespace --wait")
+    lab("exec helm upgrade --install shoal --namespace shoal-system --create-namespace --wait")
+        .arg(packages.join(concat!("shoal-", env!("CARGO_PKG_VERSION"), ".tgz")))
         .arg(format!("--set-string=image.tag={tag},etcd.image.registry=,etcd.image.tag=lab"))
         .args(["--reset-values", "--force-conflicts"])
-        .args(["operator", "etcd"].map(|part| format!(r"--set={part}.nodeSelector.kubernetes\.io/hostname=node1")))
+        .args(
+            ["operator", "etcd"]
+                .map(|part| format!(r"--set={part}.nodeSelector.kubernetes\.io/hostname=node1")),
+        )
         .run()?;
     println!("\nOn this cluster, put `e2e/cluster exec` before kubectl, helm and shoal.");
     Ok(())
