@@ -119,7 +119,7 @@ fn export(uri: &str, s3: &S3Settings, iteration: Option<u64>, out: &Path) -> any
         },
     );
     let found = found.with_context(|| format!("cannot read {uri}"))?;
-    let (what, files) = found.with_context(|| format!("there is no checkpoint at {uri}"))?;
+    let (what, files) = found.with_context(|| format!("there is no checkpoint at {uri}. A running job writes one every checkpoint.everySeconds, and when it is suspended"))?;
     eprintln!("shoal: exporting {what}");
     let mut archive = is_standard_output(out).then(|| tar::Builder::new(io::stdout()));
     for (name, parts) in files {

@@ -29,7 +29,10 @@ pub fn documents(text: &str) -> Result<Vec<Value>, Invalid> {
     let mut options = serde_saphyr::Options::default();
     options.legacy_octal_numbers = true; // Kubernetes reads file modes such as 0755 that way.
     let mut documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| one(error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))?;
+        .map_err(|error| {
+            let text = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            one(text.trim_start_matches("error: ").to_owned())
+        })?;
     documents.iter_mut().for_each(drop_nulls);
     // `kubectl get` puts several in a list.
     let unlisted =
@@ -112,6 +115,10 @@ pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob
             }
             mistakes.extend(are_sound.then(|| broken_rules(job)).into_iter().flatten());
         }
+    }
+    // A misspelt field may be why a rule is broken.
+    if !mistakes.is_empty() {
+        mistakes.extend(unknown.iter().map(|field| format!("{field}: unknown field")));
     }
     job.ok().filter(|_| mistakes.is_empty()).ok_or(Invalid(mistakes))
 }
@@ -226,4 +233,12 @@ pub fn drop_nulls(value: &mut Value) {
 
 fn one(mistake: String) -> Invalid {
     Invalid(vec![mistake])
+}
+
+#[test]
+fn a_misspelt_field_is_named_beside_the_rule_that_it_breaks() {
+    let text = "{apiVersion: shoal.dev/v1alpha1, kind: TrainingJob, metadata: {name: a}, \
+                spec: {workers: {template: {spec: {containers: [{name: b, comand: [c]}]}}}}}";
+    let why = parse(text).err().unwrap().to_string();
+    assert!(why.contains("needs a command") && why.contains("comand: unknown field"), "{why}");
 }

@@ -58,6 +58,8 @@ class Map:
 
         If either argument is made of tensors, so are the outputs, and gradients flow to both.
         """
+        if isinstance(shared, dict):
+            raise TypeError("shared is one array of numbers, not a dict")
         is_list = isinstance(params, list | tuple)
         torch = sys.modules.get("torch")
         if torch and any(

@@ -228,6 +228,24 @@ def test_bags_match_pytorchs_with_their_gradients(mode):
         ours({names[0]: (ids, torch.tensor([0, 13]))})
 
 
+def test_bags_take_options_by_field_and_name_a_newcomers_mistakes():
+    small, free = next(NAMES), next(NAMES)
+    bags = shoal.torch.EmbeddingBags({small: 2, free: 2}, e.SGD(), vocabulary={small: 5})
+    ids = torch.tensor([7])
+    assert list(bags({free: ids})) == [free]
+    for mistake, words in [
+        (lambda: bags({small: ids}), "outside its vocabulary, 0 to 4"),
+        (lambda: bags(ids), "a dict of ids by table"),
+        (lambda: bags({free: [1, 2, 3]}), "a tensor of ids"),
+        (lambda: bags({free: ids.view(1, 1, 1)}), r"shape \(1, 1, 1\)"),
+        (lambda: shoal.torch.EmbeddingBags({"a": 2}, e.SGD(), seed={"b": 1}), "seed names 'b'"),
+        (lambda: shoal.torch.Embedding(100, 16, e.SGD()), "has a name"),
+        (lambda: shoal.torch.Embedding("a", 16, torch.optim.SGD), "come from shoal.embedding"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=words):
+            mistake()
+
+
 def test_eval_inserts_nothing_and_a_copy_is_refused():
     items = shoal.torch.Embedding(next(NAMES), 4, e.SGD())
     assert not items.eval()(torch.tensor([[1, 2]])).any() and len(items.table) == 0

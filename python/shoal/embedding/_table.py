@@ -46,10 +46,7 @@ class Table:
         expire_after: int | None = None,
         dense: bool = False,
     ) -> None:
-        if not isinstance(optimizer, Optimizer) or not isinstance(init, Init):
-            raise TypeError(
-                "optimizer and init come from shoal.embedding, as Adagrad() and Normal() do"
-            )
+        check_kinds(name, optimizer, init)
         kind = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         if kind not in ("float32", "float16", "f32", "f16"):
             raise ValueError(f"a table's dtype is float32 or float16, not {kind}")
@@ -125,6 +122,15 @@ class Table:
         if shape not in (wanted, (count, self.dim)) and (count or math.prod(shape)):
             raise ValueError(f'table "{self.name}": the {what} have shape {shape}, not {wanted}')
         return array
+
+
+def check_kinds(name: object, optimizer: object, init: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a table has a name, not a size such as {name!r}: it grows as ids come")
+    if not isinstance(optimizer, Optimizer) or not isinstance(init, Init):
+        raise TypeError(
+            "optimizer and init come from shoal.embedding, as Adagrad() and Normal() do"
+        )
 
 
 def step_together(tables: list[Table], factor: float) -> None:

@@ -12,9 +12,11 @@ from torch import nn
 from shoal import _native
 from shoal.embedding._settings import Optimizer
 from shoal.embedding._table import (
+    DEFAULT_INIT,
     Table,
     as_floats,
     as_ids,
+    check_kinds,
     gpu_of,
     look_up,
     row_shapes,
@@ -62,6 +64,7 @@ class Sparse(nn.Module):
         self._gradients: list[tuple[Table, Any, torch.Tensor]] = []
         for name, options in tables.items():
             inspect.signature(Table).bind(name, **options)
+            check_kinds(name, options["optimizer"], options.get("init", DEFAULT_INIT))
         if unknown := self._pretrained.keys() - tables.keys():
             raise ValueError(
                 f"there are pretrained rows for {min(unknown)!r}, which is not a table here"
@@ -229,7 +232,10 @@ class Embedding(Sparse):
 
 
 class EmbeddingBags(Sparse):
-    """An `nn.EmbeddingBag` for each name in `dims`, all read in one round trip."""
+    """An `nn.EmbeddingBag` for each name in `dims`, all read in one round trip.
+
+    An option is for all the tables, unless it is a dict by name.
+    """
 
     def __init__(
         self,
@@ -243,9 +249,14 @@ class EmbeddingBags(Sparse):
     ) -> None:
         if mode not in ("sum", "mean"):
             raise ValueError(f"mode is 'sum' or 'mean', not {mode!r}")
-        settings = {
-            name: {"dim": dim, "optimizer": optimizer, **options} for name, dim in dims.items()
-        }
+        settings = {name: {"dim": dim, "optimizer": optimizer} for name, dim in dims.items()}
+        for option, given in options.items():
+            for name, it in (
+                given if isinstance(given, Mapping) else dict.fromkeys(dims, given)
+            ).items():
+                if name not in settings:
+                    raise ValueError(f"{option} names {name!r}, which is not a table here")
+                settings[name][option] = it
         super().__init__(settings, pretrained or {}, freeze)
         self.mode = mode
 
@@ -254,12 +265,14 @@ class EmbeddingBags(Sparse):
 
         With no offsets, ids of one dimension are a bag each, and those of two a bag for each row.
         """
+        if not hasattr(fields, "keys"):
+            raise TypeError(f"it takes a dict of ids by table, not a {type(fields).__name__}")
         if unknown := fields.keys() - self._settings.keys():
             raise ValueError(
                 f"{min(unknown)!r} is not among the tables: {', '.join(self._settings)}"
             )
         asks = [
-            self._ask(name, *(it if isinstance(it, tuple | list) else [it]))
+            self._ask(name, *(it if isinstance(it, tuple | list) and 0 < len(it) < 4 else [it]))
             for name, it in fields.items()
         ]
         # Weights that are learned need each id's own row.
@@ -273,8 +286,13 @@ class EmbeddingBags(Sparse):
         }
 
     def _ask(self, name: str, ids: torch.Tensor, offsets: Any = None, weights: Any = None) -> Ask:
+        if not hasattr(ids, "ndim"):
+            raise TypeError(f"{name}: a field is a tensor of ids, or (ids, offsets[, weights])")
         if ids.ndim not in ((1, 2) if offsets is None else (1,)):
-            raise ValueError(f"{name}: ids have one dimension, or two and no offsets")
+            raise ValueError(
+                f"{name}: the ids have shape {tuple(ids.shape)}, and must have one dimension, "
+                "or two and no offsets"
+            )
         if weights is not None and weights.shape != ids.shape:
             raise ValueError(
                 f"{name}: the weights have shape {tuple(weights.shape)}, not the ids' {tuple(ids.shape)}"

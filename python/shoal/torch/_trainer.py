@@ -141,7 +141,8 @@ class Trainer:
                     yield batch
                     if step.piece is not None:
                         raise RuntimeError(
-                            "call trainer.step() after each batch, or step(weight=0) to skip one"
+                            "call trainer.step() after each batch. To accumulate gradients, give "
+                            "batches() a micro_batch_size; to skip a batch, call step(weight=0)"
                         )
                     if self._step is not step:
                         break

@@ -162,7 +162,10 @@ fn label_column(
         None if names.is_empty() => {
             bail!("it has no header, so a column must be a number from 1 to {}", columns.len())
         }
-        None => bail!("it has no column {wanted:?}; its columns are {:.200}", names.join(", ")),
+        None => {
+            let names = Vec::from_iter(names.iter().filter(|name| !name.is_empty()).cloned());
+            bail!("it has no column {wanted:?}; its columns are {:.200}", names.join(", "))
+        }
     }
 }
 
