@@ -13,7 +13,7 @@ for kill in data["kills"]:
     axes.text(
         kill,
         1.01,
-        "a worker is killed",
+        "one killed",
         color="0.4",
         ha="center",
         transform=axes.get_xaxis_transform(),
