@@ -266,7 +266,7 @@ fn a_full_server_refuses_by_name_and_one_that_is_nearly_full_gets_company() {
         .fails_with("cannot add rows to table \"plain\"");
     assert!(status["message"].as_str().unwrap().contains("is full, in pod probe-server-0"));
 
-    let run = start(spec(1, 3), "", "-- --dim=64 --load=15500 --ids=100");
+    let run = start(spec(1, 3), "", "-- --dim=64 --load=17000 --ids=100");
     assert_eq!(await_settled(&run, 2, 1)["embedding"]["servers"], 2);
     run.shoal("scale probe --local --servers 2").unwrap();
     run.await_status("the new number", |status| status["embedding"]["specifiedServers"] == 2);
