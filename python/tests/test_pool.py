@@ -95,7 +95,9 @@ def deadly(pool):
 
 def test_a_dead_workers_jobs_run_elsewhere_and_a_dead_driver_is_replaced(job):
     output, status = job.run("-n 3 --min 1", run, "deadly")
-    assert status["phase"] == "Succeeded" and status["restarts"] >= 2, output
+    # Deaths that are close together count as one restart.
+    assert status["phase"] == "Succeeded" and status["restarts"] >= 1, output
+    assert len(list(job.folder.glob("died-*"))) == 2
     assert output.count("driving from") == 2 and "driving from 6" in output
 
 
