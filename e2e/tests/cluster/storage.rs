@@ -62,6 +62,9 @@ fn a_standby_takes_the_place_of_a_deleted_pod() {
     let job = endless_with(&namespace, json!({"workers": {"replicas": 2, "standbys": 1}}));
     job.await_status("a standby", |status| status["readyStandbys"] == 1);
     let pods = job.pod_names();
+    until("both workers' steps", || {
+        pods.iter().filter(|pod| !steps(&job, pod).is_empty()).count() == 2
+    });
     let (idle, busy): (Vec<_>, Vec<_>) = pods.iter().partition(|pod| steps(&job, pod).is_empty());
     namespace.kubectl(&format!("delete pod {}", busy[0]));
     until("the standby's steps", || steps(&job, idle[0]).len() > 2);
