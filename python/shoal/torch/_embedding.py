@@ -251,9 +251,8 @@ class EmbeddingBags(Sparse):
             raise ValueError(f"mode is 'sum' or 'mean', not {mode!r}")
         settings = {name: {"dim": dim, "optimizer": optimizer} for name, dim in dims.items()}
         for option, given in options.items():
-            for name, it in (
-                given if isinstance(given, Mapping) else dict.fromkeys(dims, given)
-            ).items():
+            by_name = given if isinstance(given, Mapping) else dict.fromkeys(dims, given)
+            for name, it in by_name.items():
                 if name not in settings:
                     raise ValueError(f"{option} names {name!r}, which is not a table here")
                 settings[name][option] = it

@@ -136,10 +136,7 @@ class Gradients:
 
     def begin_piece(self, factor: float, is_last: bool) -> None:
         """`factor` is the piece's part in the step, unless the program then gives a weight."""
-        is_of_use = len(self._buckets) > 1 and not self._was_ever_spoiled
-        if not (
-            is_of_use and (self._is_on_gpu or self._group.can_overlap(torch.get_num_threads()))
-        ):
+        if not self._may_overlap():
             self.close()
         elif not self._hooks:
             self._hooks = [
@@ -150,6 +147,11 @@ class Gradients:
             self._early_factor = factor
             for bucket in self._buckets:
                 bucket.awaited = len(bucket.slots)
+
+    def _may_overlap(self) -> bool:
+        if len(self._buckets) < 2 or self._was_ever_spoiled:
+            return False
+        return self._is_on_gpu or self._group.can_overlap(torch.get_num_threads())
 
     def _on_gradient(self, slot: _Slot, parameter: torch.Tensor) -> None:
         if slot.seen is not None:
