@@ -85,6 +85,18 @@ impl Namespace {
         self.try_kubectl("apply -f -", &object.to_string()).unwrap();
     }
 
+    /// A process can be at work before its kubelet has a log to show, so this waits for one. A pod
+    /// that has gone has none.
+    #[track_caller]
+    pub fn logs(&self, what: &str) -> String {
+        eventually(&format!("the logs of {what}"), || {
+            match self.try_kubectl(&format!("logs --tail=-1 {what}"), "") {
+                Ok(log) => Some(log),
+                Err(error) => error.contains("(NotFound)").then(String::new),
+            }
+        })
+    }
+
     pub fn secret(&self, name: &str, field: &str) -> String {
         let template = format!("-o=go-template={{{{index .data {field:?} | base64decode}}}}");
         output(self.command(&format!("get secret {name}")).arg(template), "").unwrap()
@@ -236,7 +248,13 @@ impl Job<'_> {
     }
 
     pub fn log(&self, pod: &str) -> String {
-        self.namespace.try_kubectl(&format!("logs {pod}"), "").unwrap_or_default()
+        self.namespace.logs(pod)
+    }
+
+    /// A log trails the job's status. Returns the whole of it, once it has `text`.
+    #[track_caller]
+    pub fn await_log(&self, pod: &str, text: &str) -> String {
+        eventually(text, || Some(self.log(pod)).filter(|log| log.contains(text)))
     }
 
     pub fn events(&self) -> String {

@@ -2,7 +2,7 @@ use serde_json::json;
 use shoal_e2e::cluster::Namespace;
 use shoal_e2e::until;
 
-use crate::{endless_with, running, steps};
+use crate::{await_steps, endless_with, running};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -57,7 +57,7 @@ fn a_job_that_has_too_few_workers_for_too_long_saves_frees_its_pods_and_comes_ba
     );
     namespace.kubectl("delete quota none");
     assert_eq!(job.await_training(2)["lostSteps"], 0);
-    assert_eq!(steps(&job, &job.pod_names()[0])[0] - 1, status["step"]);
+    assert_eq!(await_steps(&job, &job.pod_names()[0])[0] - 1, status["step"]);
 }
 
 #[test]

@@ -64,7 +64,7 @@ fn an_instance_learns_from_inside_and_outside_through_a_scale_a_kill_and_a_suspe
     );
     assert!(eventually("the outside client's exit", || outside.0.try_wait().unwrap()).success());
     until("the final models", || {
-        namespace.kubectl("logs -l shoal.dev/role=client").matches("final model").count() == 3
+        namespace.logs("-l shoal.dev/role=client").matches("final model").count() == 3
     });
 
     let out = claim.folder.path().join("out");

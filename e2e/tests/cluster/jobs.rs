@@ -211,7 +211,7 @@ fn any_image_runs_with_a_long_name_and_a_sidecar_that_never_exits() {
     until("the sidecars to stop", || {
         job.pods().iter().all(|pod| pod["status"]["phase"] == "Failed")
     });
-    assert!(job.log(&job.pod_names()[1]).contains("[1] rank 3 of 4"));
+    job.await_log(&job.pod_names()[1], "[1] rank 3 of 4");
 }
 
 #[test]
@@ -245,5 +245,5 @@ fn collectives_span_shared_memory_and_tcp() {
     let job =
         namespace.submit("bench", json!({"workers": {"replicas": 3, "processesPerPod": 2}}), pod);
     job.await_phase("Succeeded");
-    until("its log", || job.log(&job.pod_names()[0]).contains(r#""bytes":4194304,"ranks":6"#));
+    job.await_log(&job.pod_names()[0], r#""bytes":4194304,"ranks":6"#);
 }

@@ -16,6 +16,7 @@ mod watching;
 
 use serde_json::{Value, json};
 use shoal_e2e::cluster::{Job, Namespace};
+use shoal_e2e::eventually;
 
 /// A pod spec that runs `command` in Shoal's image.
 fn running(command: &[&str]) -> Value {
@@ -77,9 +78,12 @@ fn steps(job: &Job<'_>, pod: &str) -> Vec<u64> {
     job.log(pod).lines().filter_map(number).collect()
 }
 
+/// Like [`steps`], once there are a few.
+fn await_steps(job: &Job<'_>, pod: &str) -> Vec<u64> {
+    eventually("a few steps", || Some(steps(job, pod)).filter(|steps| steps.len() > 2))
+}
+
 /// How many steps a pod that has been there throughout has had to do again.
 fn repeated(job: &Job<'_>, pod: &str) -> u64 {
-    let steps = steps(job, pod);
-    assert!(steps.len() > 1);
-    steps.windows(2).map(|pair| (pair[0] + 1).saturating_sub(pair[1])).sum()
+    await_steps(job, pod).windows(2).map(|pair| (pair[0] + 1).saturating_sub(pair[1])).sum()
 }

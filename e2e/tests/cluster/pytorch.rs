@@ -2,7 +2,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 use shoal_e2e::cluster::{Namespace, output};
-use shoal_e2e::{python, source, until};
+use shoal_e2e::{python, source};
 
 /// A pod that runs an `example` with PyTorch: in the image `SHOAL_E2E_TORCH_IMAGE`, which on the test
 /// cluster is empty and borrows this machine's Python.
@@ -45,16 +45,12 @@ fn an_unchanged_ddp_script_survives_a_killed_process() {
     let job = namespace.submit("ddp", json!({"workers": {"replicas": 2}}), pod);
     job.await_phase("Running");
     let pods = job.pod_names();
-    until("training", || job.log(&pods[0]).contains("step 20:"));
+    job.await_log(&pods[0], "step 20:");
     namespace.shell(&pods[1], "kill -9 -1").unwrap();
     let status = job.await_phase("Succeeded");
     assert_eq!((&status["restarts"], &status["lastFailure"]["pod"]), (&json!(1), &json!(pods[1])));
-    let log = job.log(&pods[0]);
-    assert!(
-        job.pod_names() == pods
-            && log.matches("rank 0 of 2 starts").count() == 2
-            && log.contains("step 300:")
-    );
+    let log = job.await_log(&pods[0], "step 300:");
+    assert!(job.pod_names() == pods && log.matches("rank 0 of 2 starts").count() == 2);
 }
 
 #[test]

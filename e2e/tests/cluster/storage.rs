@@ -2,7 +2,7 @@ use serde_json::json;
 use shoal_e2e::cluster::Namespace;
 use shoal_e2e::until;
 
-use crate::{endless, endless_with, repeated, running, steps};
+use crate::{await_steps, endless, endless_with, repeated, running, steps};
 
 #[test]
 #[ignore = "needs a cluster"]
@@ -23,7 +23,7 @@ fn a_job_is_suspended_changed_resumed_exported_and_outlived_by_its_checkpoints()
     namespace.shoal("scale train --workers 2").unwrap();
     namespace.shoal("resume train").unwrap();
     let status = job.await_training(2);
-    assert_eq!(steps(&job, &job.pod_names()[1])[0] - 1, saved["step"]);
+    assert_eq!(await_steps(&job, &job.pod_names()[1])[0] - 1, saved["step"]);
     assert!(status["lostSteps"] == 0 && job.pods()[0]["metadata"]["labels"]["new"] == "yes");
     until("events", || ["Suspended", "Resumed"].iter().all(|reason| job.events().contains(reason)));
 
@@ -36,9 +36,7 @@ fn a_job_is_suspended_changed_resumed_exported_and_outlived_by_its_checkpoints()
     let spec = json!({"workers": {"replicas": 2}, "storage": {"claimName": "data"}, "checkpoint": {"resumeFrom": saved["uri"]}});
     let next = namespace.submit("next", spec, running(&["shoal", "workload", "classify"]));
     assert_eq!(next.await_phase("Succeeded")["lastCheckpoint"]["step"], 360);
-    // So short a job can end before its kubelet has a log to show.
-    let (pod, words) = (&next.pod_names()[0], format!("from step {}\n", saved["step"]));
-    until("the step that it went on from", || next.log(pod).contains(&words));
+    next.await_log(&next.pod_names()[0], &format!("from step {}\n", saved["step"]));
 }
 
 #[test]
@@ -67,7 +65,7 @@ fn a_standby_takes_the_place_of_a_deleted_pod() {
     });
     let (idle, busy): (Vec<_>, Vec<_>) = pods.iter().partition(|pod| steps(&job, pod).is_empty());
     namespace.kubectl(&format!("delete pod {}", busy[0]));
-    until("the standby's steps", || steps(&job, idle[0]).len() > 2);
+    await_steps(&job, idle[0]);
     let status = job.await_status("a new standby", |status| status["readyStandbys"] == 1);
     assert_eq!((repeated(&job, busy[1]), &status["replicas"]), (0, &json!(2)));
 }

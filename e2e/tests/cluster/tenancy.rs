@@ -51,8 +51,8 @@ fn each_job_has_its_own_key_and_no_key_shows_anywhere() {
     keys.push(system.secret("shoal-etcd-tls", "tls.key").lines().nth(1).unwrap().into());
     let shown = [
         namespace.kubectl("get tj,pods,events -o yaml"),
-        namespace.kubectl("logs -l shoal.dev/job --tail=-1"),
-        system.kubectl("logs -l app.kubernetes.io/name=shoal --tail=-1"),
+        namespace.logs("-l shoal.dev/job"),
+        system.logs("-l app.kubernetes.io/name=shoal"),
         system.kubectl("get --raw /api/v1/namespaces/shoal-system/services/shoal-operator:metrics/proxy/metrics"),
     ];
     assert!(shown[1].contains("SHOAL_JOB") && shown[3].contains(&job.name));

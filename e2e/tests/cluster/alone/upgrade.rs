@@ -105,7 +105,7 @@ fn jobs_of_both_kinds_run_through_upgrades_to_other_stores_and_a_new_installatio
             )
             .is_err()
     );
-    let log = system.kubectl(&format!("logs {}", leader()));
+    let log = system.logs(&leader());
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(lines.iter().any(|line| line["message"] == "leading"));
 

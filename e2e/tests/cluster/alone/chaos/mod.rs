@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use shoal_core::env;
 use shoal_e2e::cluster::{Job, Namespace};
-use shoal_e2e::{eventually, program};
+use shoal_e2e::{eventually, program, until};
 
 use self::census::Census;
 use self::faults::Storm;
@@ -54,7 +54,7 @@ fn a_storm_of_faults_changes_no_result_and_leaves_nothing_behind() {
         json!({"spec": {"iterations": iterations}})
     ));
     let status = job.await_phase("Succeeded");
-    assert!(job.pod_names().iter().any(|pod| job.log(pod).contains("is right")));
+    until("its verdict", || namespace.logs("-l e2e=worker").contains("is right"));
     println!("The job made {} steps, and lost {}", status["step"], status["lostSteps"]);
 
     start_instance(&namespace, "calm", iterations, 0);
