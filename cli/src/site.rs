@@ -121,6 +121,7 @@ impl Site {
 
     fn connect(&self) -> anyhow::Result<(Runtime, Client, String)> {
         let runtime = crate::runtime()?;
+        shoal_transport::tls::set_default_provider();
         let client = runtime.block_on(Client::try_default()).ok();
         let client = client
             .context("no usable kubeconfig was found; for a run on this machine, add --local")?;

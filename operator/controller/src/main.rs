@@ -150,6 +150,7 @@ async fn run(arguments: &Arguments) -> anyhow::Result<()> {
 /// kube alone would wait for ever on an API server that has died, and that job with it. The limit
 /// is on an answer's start, so watches last.
 async fn connect() -> anyhow::Result<kube::Client> {
+    shoal_transport::tls::set_default_provider();
     let builder = ClientBuilder::try_from(kube::Config::infer().await?)?;
     Ok(builder.with_layer(&TimeoutLayer::new(ANSWER_WITHIN)).build())
 }

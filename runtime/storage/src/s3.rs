@@ -15,7 +15,7 @@ pub fn open(
     bucket: &str,
     settings: &S3Settings,
 ) -> object_store::Result<AmazonS3> {
-    #[allow(deprecated)] // As in the rest of Shoal: ring is built already.
+    #[allow(deprecated)] // As in the rest of Shoal: ring starts faster.
     let _ = rustls::crypto::ring::default_provider().install_default();
     // Callers start again by themselves, once they have said what is wrong. But that sends every part
     // again, so there is time here to repeat a request that has stalled.

@@ -53,10 +53,17 @@ pub fn peer_key(connection: &CommonState) -> Option<PublicKey> {
     public_key(connection.peer_certificates()?.first()?)
 }
 
-// rustls prefers aws-lc for its post-quantum key exchange, but kube already builds on ring.
+/// kube makes its own TLS settings, and rustls must first be told whose cryptography they use.
+#[allow(deprecated)] // As for `provider`.
+pub fn set_default_provider() {
+    let _ = backend::default_provider().install_default();
+}
+
+/// AWS-LC seals records twice as fast as ring where there is AVX-512. The rest is ring's, though
+/// rustls frowns on it, because AWS-LC takes 35 ms to draw a process's first random number.
 #[allow(deprecated)]
 fn provider() -> Arc<CryptoProvider> {
-    let cipher_suites = vec![backend::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    let cipher_suites = vec![rustls::crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256];
     Arc::new(CryptoProvider { cipher_suites, ..backend::default_provider() })
 }
 
