@@ -215,6 +215,7 @@ def throughput(name: str, dim: int) -> None:
     sizes = []
     for batch in [*range(BATCHES)] * 2:
         if len(times) in (WARM, BATCHES + WARM):
+            read(ranks[0, :1].copy())  # The last step may be applied only when it is needed.
             sizes.append(memory())
         start = time.perf_counter()
         step(batch)
