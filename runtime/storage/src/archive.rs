@@ -63,6 +63,9 @@ impl Archive {
             let earlier = folders(place).await?;
             let number = earlier.first().map_or(0, |(number, _)| *number).saturating_add(1);
             let folder = format!("{CHECKPOINTS}/{number:06}-step-{step}");
+            // The checksums are worked out while the files are written.
+            let (all, needed) = (files.clone(), annexes.clone());
+            let manifest = tokio::task::spawn_blocking(move || Manifest::of(step, &all, needed));
             let writes = files.iter().map(|(name, bytes)| {
                 let file = format!("{folder}/{name}");
                 (bytes.len() as u64, async move { place.write(&file, bytes.clone()).await })
@@ -71,9 +74,8 @@ impl Archive {
                 let _ = place.remove_folder(&folder).await; // It may be what fills the disk.
                 return Err(error);
             }
-            place
-                .write(&manifest_in(&folder), Manifest::of(step, files, annexes.clone()).encode())
-                .await?;
+            let manifest = manifest.await.expect("it does not panic");
+            place.write(&manifest_in(&folder), manifest.encode()).await?;
             let tidy = async {
                 let mut needed = prune(place, &earlier, keep.saturating_sub(1)).await?;
                 needed.extend(annexes.iter().cloned());

@@ -28,6 +28,24 @@ impl Pages {
         &mut self.0
     }
 
+    /// Shares the first `len` bytes out among threads. `each` gets a share's offset, and the share.
+    pub(crate) fn fill(
+        &mut self,
+        len: usize,
+        each: impl Fn(usize, &mut [u8]) -> io::Result<()> + Sync,
+    ) -> io::Result<()> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS);
+        let share = len.div_ceil(cores).max(BYTES_PER_THREAD);
+        let fill = |(index, into)| each(index * share, into);
+        std::thread::scope(|scope| {
+            let mut shares = self.0[..len].chunks_mut(share).enumerate();
+            let own = shares.next();
+            let others = Vec::from_iter(shares.map(|share| scope.spawn(move || fill(share))));
+            own.map_or(Ok(()), fill)?;
+            others.into_iter().try_for_each(|other| other.join().expect("it does not panic"))
+        })
+    }
+
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self.0)
     }
@@ -58,10 +76,7 @@ pub fn joined(parts: &[Bytes], room: Option<Pages>) -> io::Result<Bytes> {
     let len: usize = parts.iter().map(Bytes::len).sum();
     let mut pages =
         room.filter(|room| room.0.len() >= len).map_or_else(|| Pages::new(len as u64), Ok)?;
-    let cores = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS);
-    let share = len.div_ceil(cores).max(BYTES_PER_THREAD);
-    let fill = |(index, mut into): (usize, &mut [u8])| {
-        let mut skip = index * share;
+    pages.fill(len, |mut skip, mut into| {
         for part in parts {
             let skipped = part.len().min(skip);
             let part = &part[skipped..];
@@ -69,13 +84,8 @@ pub fn joined(parts: &[Bytes], room: Option<Pages>) -> io::Result<Bytes> {
             into.split_off_mut(..count).expect("it fits").copy_from_slice(&part[..count]);
             skip -= skipped;
         }
-    };
-    std::thread::scope(|scope| {
-        let mut shares = pages.bytes()[..len].chunks_mut(share).enumerate();
-        let own = shares.next();
-        shares.for_each(|share| drop(scope.spawn(move || fill(share))));
-        own.into_iter().for_each(fill);
-    });
+        Ok(())
+    })?;
     Ok(pages.freeze().slice(..len))
 }
 

@@ -1,6 +1,6 @@
 //! A folder on a volume or in S3, and moving large files to and from it.
 
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::PathBuf;
 
 use bytes::Bytes;
@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use object_store::aws::AmazonS3Builder;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, WriteMultipart};
+use object_store::{GetResultPayload, ObjectStore, ObjectStoreExt, WriteMultipart};
 use shoal_core::env::S3Settings;
 
 use crate::{Entry, Error, Pages, s3};
@@ -99,6 +99,14 @@ impl Place {
 
     pub async fn read(&self, file: &str, len: u64) -> Result<Bytes, Error> {
         let (path, mut pages) = (&self.path(file), Pages::new(len)?);
+        // A volume's large file goes straight into the pages.
+        if self.folder.is_some()
+            && len > PART_BYTES as u64
+            && let GetResultPayload::File(open, _) = self.store.get(path).await?.payload
+        {
+            pages.fill(len as usize, |start, share| open.read_exact_at(share, start as u64))?;
+            return Ok(pages.freeze());
+        }
         let parts = pages.bytes().chunks_mut(PART_BYTES).zip((0..).step_by(PART_BYTES));
         let read = async |(part, start): (&mut [u8], u64)| {
             let bytes = self.store.get_range(path, start..start + part.len() as u64).await?;
