@@ -40,12 +40,10 @@ pub fn read(file: &Path) -> anyhow::Result<Manifest> {
 pub fn validate(file: &Path) -> anyhow::Result<()> {
     let Manifest { jobs, others, unknown } = read(file)?;
     if !unknown.is_empty() {
-        let fields: Vec<_> =
-            unknown.iter().map(|field| format!("{field}: unknown field")).collect();
         bail!(
             "{}: {}\nA cluster fails the job over such a field, unless it is newer than this shoal and knows it",
             file.display(),
-            fields.join("\n")
+            manifest::as_mistakes(&unknown).join("\n")
         );
     }
     for job in jobs {

@@ -76,6 +76,10 @@ pub fn parse(text: &str) -> Result<Manifest, Invalid> {
     Ok(manifest)
 }
 
+pub fn as_mistakes(unknown: &[String]) -> Vec<String> {
+    unknown.iter().map(|field| format!("{field}: unknown field")).collect()
+}
+
 /// Checks one TrainingJob or FLInstance. Unknown fields of its pod templates are added to `unknown`.
 pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob, Invalid> {
     drop_nulls(&mut document);
@@ -92,8 +96,7 @@ pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob
         typed(&document, "", &mut ignored)
     };
     ignored.retain(|field| field != "apiVersion" && field != "kind");
-    let mut mistakes: Vec<_> =
-        ignored.iter().map(|field| format!("{field}: unknown field")).collect();
+    let mut mistakes: Vec<_> = as_mistakes(&ignored);
     match &job {
         Err(mistake) => mistakes.push(mistake.clone()),
         Ok(job) => {
@@ -118,7 +121,7 @@ pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob
     }
     // A misspelt field may be why a rule is broken.
     if !mistakes.is_empty() {
-        mistakes.extend(unknown.iter().map(|field| format!("{field}: unknown field")));
+        mistakes.extend(as_mistakes(unknown));
     }
     job.ok().filter(|_| mistakes.is_empty()).ok_or(Invalid(mistakes))
 }

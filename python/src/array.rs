@@ -229,11 +229,18 @@ impl Array {
         dtype: DType,
         place: Option<Place>,
     ) -> PyResult<Self> {
-        let array = Self::readable(object)?;
-        device::check_together([place, array.place])?;
-        (array.dtype == dtype && !array.is_complex)
-            .then_some(array)
-            .ok_or_else(|| unsupported(object))
+        Self::readable(object)?.require(object, dtype, place)
+    }
+
+    /// [`Self::exactly`], for an array that has been read from `object`.
+    pub fn require(
+        self,
+        object: &Bound<'_, PyAny>,
+        dtype: DType,
+        place: Option<Place>,
+    ) -> PyResult<Self> {
+        device::check_together([place, self.place])?;
+        (self.dtype == dtype && !self.is_complex).then_some(self).ok_or_else(|| unsupported(object))
     }
 
     pub fn expect<T: Element>(object: &Bound<'_, PyAny>) -> PyResult<Typed<T>> {

@@ -161,9 +161,10 @@ impl Tables {
     ) -> PyResult<bool> {
         let (mut queries, mut rows, mut unsound) = (Vec::new(), Vec::new(), None);
         for (query, gradients) in pushes {
-            if Array::readable(&gradients)?.place.is_none() {
+            let array = Array::readable(&gradients)?;
+            if array.place.is_none() {
                 queries.push(query);
-                rows.push(Array::expect::<f32>(&gradients)?);
+                rows.push(array.require(&gradients, DType::F32, None)?.typed::<f32>());
                 continue;
             }
             let (tables, it) = (self.0.get()?, OnDevice::of(query, &gradients)?);

@@ -33,14 +33,7 @@ impl State {
         queries: &[Query<'_>],
         words: fn(&Settings) -> usize,
     ) -> Result<Finds, Error> {
-        // They are made side by side here, and the plans then find them.
-        let uncached = queries.iter().filter(|it| self.open[&it.table.key].cache_rows == 0);
-        let uncached = Vec::from_iter(uncached.copied());
-        if uncached.len() > 1 {
-            self.batches(&uncached);
-        }
-        let mut plans =
-            queries.iter().map(|query| self.plan(query)).collect::<Result<Vec<_>, _>>()?;
+        let mut plans = self.plans(queries)?;
         // The prefetcher must not move rows between finding them and reading them.
         let caches: Vec<_> = queries
             .iter()
@@ -104,13 +97,22 @@ impl State {
 
     /// Waits for prefetched ids, and lets go of those that were prefetched before them.
     pub(super) fn await_turn(&mut self, query: &Query<'_>) -> Result<(), Error> {
-        self.plan(query).map(drop)
+        self.plan_through_cache(query).map(drop)
     }
 
-    fn plan(&mut self, query: &Query<'_>) -> Result<Plan, Error> {
-        let Some(cache) = self.cache(query.table)? else {
-            return Ok(Plan { batch: self.batches(&[*query]).remove(0), cached: None });
-        };
+    fn plans(&mut self, queries: &[Query<'_>]) -> Result<Vec<Plan>, Error> {
+        let plans = queries.iter().map(|query| self.plan_through_cache(query));
+        let plans = plans.collect::<Result<Vec<_>, _>>()?;
+        // The other tables' batches are made side by side.
+        let rest = queries.iter().zip(&plans).filter(|(_, plan)| plan.is_none());
+        let batches = self.batches(&Vec::from_iter(rest.map(|(query, _)| *query)));
+        let mut rest = batches.into_iter().map(|batch| Plan { batch, cached: None });
+        Ok(plans.into_iter().filter_map(|plan| plan.or_else(|| rest.next())).collect())
+    }
+
+    /// Nothing if the table has no cache.
+    fn plan_through_cache(&mut self, query: &Query<'_>) -> Result<Option<Plan>, Error> {
+        let Some(cache) = self.cache(query.table)? else { return Ok(None) };
         let ((turn, upcoming), tiers, started) =
             (cache.begin(query.ids), cache.tiers.clone(), Instant::now());
         if let Some((upcoming, prefetcher)) = upcoming.as_ref().zip(self.prefetcher.as_ref()) {
@@ -125,10 +127,8 @@ impl State {
             None => self.batches(&[*query]).remove(0),
         };
         let places = filled.map(|(_, places)| places.clone()).unwrap_or_default();
-        Ok(Plan {
-            batch,
-            cached: Some(Cached { is_pinned: filled.is_some(), places, missing: Vec::new() }),
-        })
+        let cached = Some(Cached { is_pinned: filled.is_some(), places, missing: Vec::new() });
+        Ok(Some(Plan { batch, cached }))
     }
 
     /// Nothing if the table has no use for one.
