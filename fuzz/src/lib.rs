@@ -8,7 +8,7 @@ pub mod mutate;
 pub mod targets;
 
 /// Takes a valid piece, and gives what arrives in its place.
-pub type Damage<'a> = &'a mut dyn FnMut(&[u8]) -> Vec<u8>;
+pub type Damage<'a> = &'a mut (dyn FnMut(&[u8]) -> Vec<u8> + Send);
 
 /// True if all of the input was accepted.
 pub type Target = Box<dyn FnMut(Damage<'_>) -> bool>;

@@ -10,7 +10,7 @@ use shoal_proto::Heartbeat;
 fn takes(
     mut target: impl FnMut(Damage<'_>) -> bool,
     number: usize,
-    spoil: impl Fn(&[u8]) -> Vec<u8>,
+    spoil: impl Fn(&[u8]) -> Vec<u8> + Sync,
 ) -> bool {
     let mut numbers = 0..;
     target(&mut |piece| if numbers.next() == Some(number) { spoil(piece) } else { piece.into() })
@@ -82,6 +82,39 @@ fn a_heartbeat_cannot_bring_a_counter_to_its_end() {
             let mut heartbeat = Heartbeat::decode(piece).unwrap();
             spoil(&mut heartbeat);
             heartbeat.encode_to_vec()
+        }));
+    }
+}
+
+#[test]
+fn a_course_whose_steps_do_not_add_up_is_refused() {
+    let spoilers = [
+        ("/1/open/first", 99),
+        ("/1/stages/1/of_loop/first", 99),
+        ("/1/steps", u64::MAX),
+        ("/1/first_size", 0),
+    ];
+    let mut target = shoal_collective::training::fuzzing::late_start();
+    for (pointer, value) in spoilers {
+        assert!(!takes(&mut target, 1, set(pointer, json!(value))), "{pointer}");
+    }
+}
+
+#[test]
+fn a_donors_tables_are_checked_like_stored_ones() {
+    let mut target = shoal_embedding::fuzzing::ticks();
+    assert!(!takes(&mut target, 0, replace(r#""dim":2"#, r#""dim":0"#)));
+    assert!(!takes(&mut target, 0, set("/0/mark/tick", json!(u64::MAX))));
+}
+
+#[test]
+fn a_servers_figures_cannot_overflow_the_jobs() {
+    let mut target = shoal_embedding::fuzzing::replies();
+    for figure in ["rows", "memory", "disk"] {
+        let pointer = format!("/0/Ok/Staged/usage/{figure}");
+        assert!(target(&mut |piece| match piece.starts_with(br#"[{"Ok":{"Staged""#) {
+            true => set(&pointer, json!(u64::MAX))(piece),
+            false => piece.into(),
         }));
     }
 }

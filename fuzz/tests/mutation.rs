@@ -66,7 +66,12 @@ fn damaged_input_causes_no_panic_and_takes_memory_in_proportion() {
         });
         assert!(is_taken, "{name}: the undamaged input was refused");
         // Room for a message is made once its length is known to be within the limit.
-        let base = BASE_BYTES + if name == "notices" { limits::MESSAGE_BYTES } else { 0 };
+        let base = BASE_BYTES
+            + match name {
+                "notices" => limits::MESSAGE_BYTES,
+                "federated requests" => shoal_federated::fuzzing::STAGING_BYTES,
+                _ => 0,
+            };
         let usual = panic::take_hook();
         panic::set_hook(Box::new(|panic| _ = PANIC.lock().get_or_insert(panic.to_string())));
         let taken = (0..runs * times).try_fold(0, |taken, number| {

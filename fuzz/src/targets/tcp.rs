@@ -1,7 +1,8 @@
-//! Frames and tagged messages, over loopback. The valid bytes are those that a real mesh sent.
+//! Greetings, frames and tagged messages, over loopback. The valid bytes are those that a real mesh sent.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 use std::thread::scope;
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use shoal_transport::tcp::{
 };
 use shoal_transport::{Alarm, Key, Notice, tls};
 
-use crate::Target;
+use crate::{Damage, Target};
 
 const IDS: [WorkerId; 2] = [WorkerId(1), WorkerId(2)];
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -36,11 +37,19 @@ impl Pair {
         Self { mesh, alarm, settings, far: TcpListener::bind((ip, 0)).unwrap() }
     }
 
+    /// Rank 1 as a caller, and rank 0 as it would be at `address`.
+    fn caller(&self, address: SocketAddr) -> (Caller, Member) {
+        let settings = Settings { me: IDS[1], ..self.settings.clone() };
+        let contact = Contact { address, memory: self.alarm.memory().address(0) };
+        let near = Member { id: IDS[0], pod: String::new(), contact };
+        (Caller::new(settings, 0, self.alarm.clone()), near)
+    }
+
     /// Does `work`, which dials rank 1 once. That sends `bytes`, and returns what it is sent.
     fn talk<T>(&mut self, bytes: &[u8], work: impl FnOnce(&mut Mesh) -> T) -> (T, Vec<u8>) {
         scope(|scope| {
             let far = scope.spawn(|| {
-                let (mut socket, mut heard) = (answer(&self.far, &self.settings.key), Vec::new());
+                let (mut socket, mut heard) = (answer(&self.far, &self.settings.key).0, Vec::new());
                 // The mesh hangs up on nonsense.
                 let _ = socket.write_all(bytes).and_then(|()| socket.shutdown(Shutdown::Write));
                 let _ = socket.read_to_end(&mut heard);
@@ -54,18 +63,64 @@ impl Pair {
 }
 
 /// Takes a greeting, after which a link without encryption is bare.
-fn answer(port: &TcpListener, key: &Key) -> TcpStream {
-    let mut socket = port.accept().unwrap().0;
+fn answer(port: &TcpListener, key: &Key) -> (TcpStream, [u8; 48]) {
+    let (mut socket, mut greeting) = (port.accept().unwrap().0, [0; 48]);
     socket.set_nodelay(true).unwrap();
     let mut tls = rustls::ServerConnection::new(tls::server(key, |_| true)).unwrap();
     let mut stream = rustls::Stream::new(&mut tls, &mut socket);
-    stream.read_exact(&mut [0; 48]).and_then(|()| stream.write_all(&[0])).unwrap();
+    stream.read_exact(&mut greeting).and_then(|()| stream.write_all(&[0])).unwrap();
     stream.flush().and_then(|()| socket.read_exact(&mut [0])).unwrap();
-    socket
+    (socket, greeting)
+}
+
+/// A port that is held but not listened on, so that a call to it fails at once.
+fn closed_port() -> (OwnedFd, SocketAddr) {
+    let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    net::bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
+    let address = net::getsockname(&socket).unwrap().try_into().unwrap();
+    (socket, address)
 }
 
 fn enter(mesh: &mut Mesh, epoch: u64, far: SocketAddr) {
     mesh.regroup(Epoch(epoch), Epoch::NONE, &[(IDS[0], mesh.address()), (IDS[1], far)], true);
+}
+
+/// A stranger's first TLS record, and then the greetings of a caller that has the job's key.
+pub fn greetings(damage: Damage<'_>) -> bool {
+    let (mut pair, (_held, far)) = (Pair::new(), closed_port());
+    let (key, address) = (pair.settings.key.clone(), pair.mesh.address());
+    let for_post = scope(|scope| {
+        let (caller, near) = pair.caller(pair.far.local_addr().unwrap());
+        scope.spawn(move || caller.dial(&near).unwrap());
+        answer(&pair.far, &key).1
+    });
+    let mut for_collectives = for_post;
+    for_collectives[32] = 0;
+    enter(&mut pair.mesh, 0, far);
+    let post = open_post(&pair.mesh);
+    let dial = || {
+        let (socket, config) =
+            (TcpStream::connect(address).unwrap(), tls::client(&key, key.public()));
+        socket.set_nodelay(true).and_then(|()| socket.set_read_timeout(Some(PATIENCE))).unwrap();
+        (socket, rustls::ClientConnection::new(config, tls::server_name()).unwrap())
+    };
+
+    let ((mut socket, mut tls), mut hello) = (dial(), Vec::new());
+    tls.write_tls(&mut hello).unwrap();
+    let _ = socket.write_all(&damage(&hello)).and_then(|()| socket.shutdown(Shutdown::Write));
+    let _ = socket.read_to_end(&mut Vec::new());
+
+    let are_answered = [for_post, for_collectives].map(|greeting| {
+        let ((mut socket, mut tls), mut greeting) = (dial(), damage(&greeting));
+        greeting.resize(greeting.len().max(48), 0); // Or both ends would wait.
+        let mut stream = rustls::Stream::new(&mut tls, &mut socket);
+        let answered = stream.write_all(&greeting).and_then(|()| stream.read_exact(&mut [0]));
+        answered.and_then(|()| socket.write_all(&[0; 64])).is_ok()
+    });
+    let exchange = Exchange { receive: Some((1, 0..0)), ..<_>::default() };
+    let _ = pair.mesh.exchange(Buffers::One(&mut []), &exchange);
+    post.close();
+    are_answered == [true; 2]
 }
 
 pub fn frames() -> Target {
@@ -143,16 +198,12 @@ pub fn messages() -> Target {
     });
     post.close();
 
-    // From here on rank 1's port is held but not listened on, so a call to it fails at once.
-    let closed = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
-    net::bind(&closed, &SocketAddr::new(pair.settings.ip, 0)).unwrap();
+    let closed = closed_port();
     let mut pair = Pair::new();
-    let contact = Contact { address: pair.mesh.address(), memory: pair.alarm.memory().address(0) };
-    let near = Member { id: IDS[0], pod: String::new(), contact };
-    let caller =
-        Caller::new(Settings { me: IDS[1], ..pair.settings.clone() }, 0, pair.alarm.clone());
+    let (caller, near) = pair.caller(pair.mesh.address());
     Box::new(move |damage| {
-        enter(&mut pair.mesh, 0, net::getsockname(&closed).unwrap().try_into().unwrap());
+        let (_held, far) = &closed;
+        enter(&mut pair.mesh, 0, *far);
         let (post, (done, received)) = (open_post(&pair.mesh), mpsc::channel());
         for label in LABELS {
             post.receive(None, label, letter(label, done.clone()));

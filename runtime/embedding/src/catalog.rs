@@ -57,12 +57,7 @@ impl Catalog {
     }
 
     fn check(&self) -> Result<(), String> {
-        for (&key, Account { settings, .. }) in &self.ledger.tables {
-            settings.check()?;
-            if key != settings.key() {
-                return Err(format!("{settings} is listed under another's key"));
-            }
-        }
+        self.ledger.check()?;
         if self.layers.is_empty() { Err("they have no full copy".into()) } else { Ok(()) }
     }
 

@@ -62,6 +62,19 @@ pub struct Account {
 }
 
 impl Ledger {
+    /// For one that comes from a peer or from storage.
+    pub fn check(&self) -> Result<(), String> {
+        for (&key, Account { settings, .. }) in &self.tables {
+            settings.check()?;
+            if key != settings.key() {
+                return Err(format!("{settings} is listed under another's key"));
+            }
+        }
+        let mut counts = self.tables.values().map(|it| it.updates).chain([self.mark.tick]);
+        let have_room = counts.all(|count| count < u64::MAX / 2);
+        have_room.then_some(()).ok_or_else(|| "they have had too many steps".into())
+    }
+
     pub fn clock(&self, key: u64) -> u32 {
         self.tables.get(&key).map_or(0, |account| account.clock)
     }

@@ -49,8 +49,6 @@ pub use batch::Bags;
 pub use buffer::Buffer;
 pub use device::{DeviceBags, DeviceQuery};
 pub use export::export;
-#[doc(hidden)]
-pub use server::fuzzing;
 pub use server::serve;
 pub use settings::{Init, Settings};
 use shoal_collective::{Error, World};
@@ -58,6 +56,12 @@ pub use shoal_core::{Figure, Figures};
 pub use shoal_tensor::Optimizer;
 pub use table::{Query, Table};
 pub use tables::Tables;
+
+#[doc(hidden)]
+pub mod fuzzing {
+    pub use crate::server::fuzzing::conversation;
+    pub use crate::tables::fuzzing::{replies, ticks};
+}
 
 /// Like [`World::init`], for a program that has tables.
 pub fn init() -> Result<Option<(World, Tables)>, Error> {

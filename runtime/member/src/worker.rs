@@ -157,6 +157,12 @@ impl Member {
         self.shared.state.lock().membership.clone()
     }
 
+    /// For fuzzing, where no agent lists the servers.
+    #[doc(hidden)]
+    pub fn assume(&self, servers: shoal_core::Servers) {
+        Arc::make_mut(&mut self.shared.state.lock().membership).servers = servers;
+    }
+
     /// A newer epoch waits for the end of this step.
     #[inline]
     pub fn is_superseded(&self) -> bool {

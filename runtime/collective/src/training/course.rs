@@ -78,11 +78,26 @@ impl Course {
                 "the job's state is not from a Trainer of this release".into(),
             ));
         };
+        if !course.adds_up() {
+            return Err(Error::Invalid("the steps in the Trainer's state do not add up".into()));
+        }
         for (index, stage) in course.stages.iter_mut().enumerate() {
             // A copy, so that the whole state need not stay in memory for its sake.
             let record = bundle.tensors.get(&format!("{KEY}.{index}"));
             stage.record = record.map(|it| Bytes::copy_from_slice(&it.data)).unwrap_or_default();
         }
         Ok(course)
+    }
+
+    /// No loop ends before it began, and every count has room to grow.
+    fn adds_up(&self) -> bool {
+        let has_room = |count: u64| count < u64::MAX / 2;
+        let ends = self.stages.iter().map(|it| (it.of_loop, it.steps));
+        let is_sound = |(of_loop, steps): (Option<Loop>, u64)| {
+            has_room(steps) && of_loop.is_none_or(|it| it.first <= steps)
+        };
+        ends.chain([(self.open, self.steps)]).all(is_sound)
+            && has_room(self.calls)
+            && self.first_size != Some(0)
     }
 }

@@ -8,6 +8,8 @@
 //! ```
 
 mod course;
+#[doc(hidden)]
+pub mod fuzzing;
 mod plan;
 mod replay;
 mod roll;

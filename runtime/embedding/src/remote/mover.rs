@@ -100,8 +100,10 @@ impl Mover {
     fn misfit(&self, server: &Member, servers: &Servers) -> Option<String> {
         let holding = || self.loads.values().filter(|load| load.shards > 0);
         let each = holding().map(|load| load.usage.bytes() / load.shards).min()?;
-        let (need, room) =
-            (each * self.target.on(server.id).len(), self.loads.get(&server.id)?.capacity);
+        let (need, room) = (
+            each.saturating_mul(self.target.on(server.id).len()),
+            self.loads.get(&server.id)?.capacity,
+        );
         (need as f64 > FULLEST * room as f64).then(|| {
             let (count, pod, [need, room]) = (servers.staying().count(), &server.pod, [need, room].map(|bytes| bytes >> 20));
             let servers = if count == 1 { "1 server".into() } else { format!("{count} servers") };
@@ -110,9 +112,10 @@ impl Mover {
     }
 
     pub fn describe(&self, placement: &Placement, figures: &mut Figures) {
-        let total = |part: fn(&Load) -> u64| self.loads.values().map(part).sum::<u64>();
-        figures[Figure::Rows] =
-            total(|load| load.usage.rows) * SHARDS as u64 / total(|load| load.shards).max(1);
+        let total =
+            |part: fn(&Load) -> u64| self.loads.values().map(part).fold(0, u64::saturating_add);
+        figures[Figure::Rows] = total(|load| load.usage.rows).saturating_mul(SHARDS as u64)
+            / total(|load| load.shards).max(1);
         figures[Figure::MemoryBytes] = total(|load| load.usage.memory);
         figures[Figure::DiskBytes] = total(|load| load.usage.disk);
         figures[Figure::Servers] = total(|load| (load.shards > 0).into());
@@ -120,10 +123,10 @@ impl Mover {
         // A server lets go of a shard a tick after the placement has.
         let placed: u64 = (0..SHARDS).map(|shard| placement.of(shard).len() as u64).sum();
         figures[Figure::MovingShards] =
-            self.moving + total(|load| load.shards).saturating_sub(placed);
+            total(|load| load.shards).saturating_sub(placed).saturating_add(self.moving);
         figures[Figure::MovedShards] = self.moved;
         let fullness = |load: &Load| {
-            (load.usage.bytes() - load.usage.pinned.min(load.usage.memory)) * 1000
+            (load.usage.bytes() - load.usage.pinned.min(load.usage.memory)).saturating_mul(1000)
                 / load.memory.max(1)
         };
         figures[Figure::Fullest] = self.loads.values().map(fullness).max().unwrap_or(0);

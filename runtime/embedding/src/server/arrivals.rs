@@ -94,7 +94,7 @@ impl Server {
     }
 
     /// Takes all of a shard or, with `floors`, what brings it to `at`. Returns the floors for next time.
-    fn copy(
+    pub(super) fn copy(
         &self,
         links: &mut Links,
         at: &Position,

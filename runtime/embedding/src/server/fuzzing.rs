@@ -1,8 +1,11 @@
-//! A worker's requests and a server that answers them, for `shoal-fuzz`.
+//! Servers that get damaged requests, or give damaged replies, for `shoal-fuzz`.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use serde::Serialize;
 use shoal_core::env::{Budget, StorageSettings};
 use shoal_core::{Epoch, Member};
 use shoal_member::Admission;
@@ -15,11 +18,11 @@ use crate::ledger::{Mark, Position};
 use crate::remote::{Links, Manner};
 use crate::rules::Order;
 use crate::shards::{Shards, Slice, shard_of};
-use crate::store::{Keeper, Share};
-use crate::wire::{self, Request, Task};
+use crate::store::{Keeper, Refusal, Share};
+use crate::wire::{self, Answer, Request, Task};
 use crate::{Optimizer, Settings};
 
-type Damage<'a> = &'a mut dyn FnMut(&[u8]) -> Vec<u8>;
+pub type Damage<'a> = &'a mut (dyn FnMut(&[u8]) -> Vec<u8> + Send);
 
 /// Each call has a new server, whose requests' heads and blobs pass through its argument and then
 /// over loopback. True if all were granted.
@@ -36,10 +39,7 @@ pub fn conversation() -> impl FnMut(Damage<'_>) -> bool {
     move |damage| {
         let (_open, mut sent) = (&service, Vec::new());
         for (request, blobs) in &requests {
-            let lens = Vec::from_iter(blobs.iter().map(Bytes::len));
-            let head = damage(&serde_json::to_vec(&(request, lens)).expect("it is plain data"));
-            let blobs = if blobs.is_empty() { Vec::new() } else { damage(&blobs.concat()) };
-            sent.extend([&(head.len() as u32).to_le_bytes()[..], &head, &blobs].concat());
+            sent.extend(message(request, blobs, damage));
         }
         let (mut near, granted) = (caller.dial(&server).expect("it listens"), requests.len());
         std::thread::scope(|scope| {
@@ -49,9 +49,67 @@ pub fn conversation() -> impl FnMut(Damage<'_>) -> bool {
     }
 }
 
-/// Returns how many requests were granted.
-fn answer(mut line: Line, links: Links) -> usize {
-    let server = Arc::new(Server {
+/// As [`wire::send`] would write it, with the head and the blobs damaged apart.
+fn message(head: &impl Serialize, blobs: &[Bytes], damage: Damage<'_>) -> Vec<u8> {
+    let lens = Vec::from_iter(blobs.iter().map(Bytes::len));
+    let head = damage(&serde_json::to_vec(&(head, lens)).expect("it is plain data"));
+    let blobs = Some(blobs.concat()).filter(|all| !all.is_empty()).map(|all| damage(&all));
+    [&(head.len() as u32).to_le_bytes()[..], &head, &blobs.unwrap_or_default()].concat()
+}
+
+fn receive(line: &mut Line) -> Option<(Request, Vec<Bytes>)> {
+    let (request, incoming) =
+        wire::receive(line, &mut || true).ok().map(|(it, rest)| (it, rest.rest()))?;
+    Some((request, incoming.ok()?))
+}
+
+/// An empty server, whose replies are damaged. It is never told to copy shards by itself.
+pub struct Liar {
+    server: Arc<Server>,
+    requests: AtomicUsize,
+}
+
+impl Liar {
+    /// A damaged reply may set off requests without end.
+    const MOST_REQUESTS: usize = 200;
+
+    pub fn new(links: Links) -> Self {
+        Self { server: empty(links), requests: AtomicUsize::new(0) }
+    }
+
+    pub fn converse(&self, mut line: Line, damage: &Mutex<Damage<'_>>) {
+        while let Some((request, blobs)) = receive(&mut line) {
+            let (is_silent, mut out) = (matches!(request.task, Task::Advance), Vec::new());
+            let reply = match request.task {
+                _ if self.requests.fetch_add(1, Relaxed) > Self::MOST_REQUESTS => {
+                    Err(Refusal::Stale)
+                }
+                Task::Fetch(..) => Ok(Answer::Done),
+                _ => self.server.answer(request, blobs, &mut None, &mut out),
+            };
+            if is_silent {
+                continue;
+            }
+            let sent = message(&reply, &out, *damage.lock());
+            // Its caller might wait for more of a damaged reply.
+            if line.write(&[&sent], &mut || true).is_err()
+                || sent != message(&reply, &out, &mut |it| it.into())
+            {
+                return;
+            }
+        }
+    }
+
+    /// Takes a shard from the servers of `links`, as a new server does.
+    pub fn copy(&self, links: &mut Links, at: &Position, shard: usize) -> Result<(), Refusal> {
+        let request = self.server.keeper.write_at(at)?.expect([shard].into_iter().collect())?;
+        let floors = self.server.copy(links, at, request, shard, None)?;
+        self.server.copy(links, at, request, shard, Some(floors)).map(drop)
+    }
+}
+
+fn empty(links: Links) -> Arc<Server> {
+    Arc::new(Server {
         keeper: Keeper::new(Budget { memory_mib: Some(64), disk_mib: Some(0) }, true),
         arrivals: Arrivals::new(links),
         storage: StorageSettings {
@@ -64,11 +122,13 @@ fn answer(mut line: Line, links: Links) -> usize {
         },
         faults: None,
         index: 0,
-    });
-    let (mut pin, mut granted) = (None, 0);
-    while let Ok((request, blobs)) = wire::receive::<Request>(&mut line, &mut || true)
-        .and_then(|(request, incoming)| Ok((request, incoming.rest()?)))
-    {
+    })
+}
+
+/// Returns how many requests were granted.
+fn answer(mut line: Line, links: Links) -> usize {
+    let (server, mut pin, mut granted) = (empty(links), None, 0);
+    while let Some((request, blobs)) = receive(&mut line) {
         // Damaged input must name no address to dial, and no file to open.
         if !matches!(request.task, Task::Fetch(..) | Task::Save { .. } | Task::Restore(_, Some(_)))
         {

@@ -20,7 +20,7 @@ pub struct Usage {
 
 impl Usage {
     pub fn bytes(&self) -> u64 {
-        self.memory + self.disk
+        self.memory.saturating_add(self.disk)
     }
 
     /// The change that `work` makes.

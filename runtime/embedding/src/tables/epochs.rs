@@ -83,6 +83,7 @@ impl Companion for Shared {
             state.write_back_all()?;
             let own = (state.applied.clone(), state.links.placement.clone());
             let (ledger, placement): (Ledger, _) = state.hear_from(donor, own)?;
+            ledger.check().map_err(|_| garbled())?;
             let rows = match state.has_servers() {
                 true => state.survey(ledger.mark, placement)?.map(Rows::OnServers),
                 false => state.copy_rows(donor, &ledger)?.map(Rows::Here),

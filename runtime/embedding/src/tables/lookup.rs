@@ -126,10 +126,10 @@ impl State {
                 answers
                     .iter()
                     .map(|answer| if let (Answer::Count(count), _) = answer { *count } else { 0 })
-                    .sum()
+                    .fold(0, u64::saturating_add)
             }
         };
-        Ok(stored + self.open(table).unborn.len() as u64)
+        Ok(stored.saturating_add(self.open(table).unborn.len() as u64))
     }
 }
 

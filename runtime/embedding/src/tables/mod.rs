@@ -4,6 +4,7 @@ mod device;
 mod epochs;
 mod exchange;
 mod fetch;
+pub mod fuzzing;
 mod lookup;
 mod push;
 mod tick;

@@ -43,17 +43,17 @@ struct Offer<'a> {
 
 /// What the ranks tell each other first.
 #[derive(Deserialize, Serialize)]
-struct Card {
+pub(super) struct Card {
     /// Of everything that must be the same on all.
-    digest: u64,
-    has_pushed: Vec<bool>,
-    wants_all: Vec<bool>,
+    pub digest: u64,
+    pub has_pushed: Vec<bool>,
+    pub wants_all: Vec<bool>,
     /// Rank 0's, if it has changed.
-    placement: Option<Arc<Placement>>,
+    pub placement: Option<Arc<Placement>>,
 }
 
 #[derive(Default, Deserialize, PartialEq, Serialize)]
-struct Vote {
+pub(super) struct Vote {
     gone: Vec<WorkerId>,
     is_stale: bool,
     /// Completes "cannot …".
@@ -241,9 +241,7 @@ impl State {
         vote: &mut Vote,
     ) -> Result<(Vec<Change>, Vec<Vec<Change>>), Error> {
         let size = self.group.size();
-        let terms: Vec<_> =
-            tables.iter().map(|table| (&table.settings, is_step.then_some(table.rate))).collect();
-        card.digest = digest(json(&terms));
+        card.digest = terms(tables, is_step);
         let part = |rank: usize| {
             let owned = SHARDS * rank / size..SHARDS * (rank + 1) / size;
             let parts = tables.iter().zip(pushed).flat_map(move |(table, change)| {
@@ -380,6 +378,11 @@ impl State {
             (report.figures, report.trouble) = (figures, self.mover.trouble.clone())
         });
     }
+}
+
+pub(super) fn terms(tables: &[&Table], is_step: bool) -> u64 {
+    let terms = tables.iter().map(|table| (&table.settings, is_step.then_some(table.rate)));
+    digest(json(&Vec::from_iter(terms)))
 }
 
 fn finite(change: Option<Change>, table: &Table, vote: &mut Vote) -> Change {

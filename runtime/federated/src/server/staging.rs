@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use shoal_core::env;
 
 /// For all uploads together.
-const MEMORY_BYTES: usize = 17 << 20;
+pub const MEMORY_BYTES: usize = 17 << 20;
 
 /// Buffers that are free, since new pages cost as much as the work on them, and the bytes of those that are not.
 static POOL: Mutex<(Vec<Vec<u8>>, usize)> = Mutex::new((Vec::new(), 0));

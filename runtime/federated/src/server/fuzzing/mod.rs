@@ -1,5 +1,7 @@
-//! Clients and a server with no network between them, for `shoal-fuzz`. Each function returns whether
+//! Clients and a server, mostly with no network between them, for `shoal-fuzz`. Each function returns whether
 //! all that it read was accepted.
+
+mod http;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,8 +12,10 @@ use shoal_core::Metrics;
 use shoal_storage::{Bytes, Dtype, Tensor};
 use shoal_transport::Key;
 
+pub use self::http::requests;
 use super::desk::Offer;
 use super::inspector::Inspector;
+pub use super::staging::MEMORY_BYTES as STAGING_BYTES;
 use super::staging::Staged;
 use super::sums::{Sums, Totals};
 use super::units;
@@ -23,7 +27,7 @@ use crate::state::State;
 use crate::update::{Update, payload_bytes};
 use crate::{Issuer, Safeguards, Weights};
 
-type Damage<'a> = &'a mut dyn FnMut(&[u8]) -> Vec<u8>;
+type Damage<'a> = &'a mut (dyn FnMut(&[u8]) -> Vec<u8> + Send);
 
 fn carry<T: Serialize + DeserializeOwned>(value: &T, damage: Damage<'_>) -> Option<T> {
     decode(&damage(&encode(value)))
