@@ -15,8 +15,8 @@ use super::{part, pieces};
 const SMALL_BYTES: usize = 64 << 10;
 /// Large calls go a segment at a time, so that what one phase wrote is in cache for the next.
 const SEGMENT_BYTES_PER_HOST: usize = 512 << 10;
-/// From this size, not copying saves more than the barriers that it needs.
-const LENT_BYTES_PER_HOST: usize = 256 << 10;
+/// Below this size, a copy stays in cache, and costs less than pinning pages and the barriers.
+const LENT_BYTES_PER_HOST: usize = 2 << 20;
 
 type Leg = Option<(usize, Range<usize>)>;
 

@@ -70,6 +70,26 @@ fn broadcast_and_allgather_deliver_every_byte() {
 }
 
 #[test]
+fn calls_large_enough_to_lend_their_pages_deliver_every_byte() {
+    for hosts in [&[0, 1][..], &[0, 1, 2], &[0, 1, 1, 2, 3]] {
+        let (mut job, share) = (Job::new(hosts, false), 270_001);
+        job.check_sum::<i64>(share * hosts.len(), false);
+        let expected = Vec::from_iter(0..(share * hosts.len()) as i64);
+        let are_right = job.all(|group| {
+            let (mut data, own) = (vec![0; expected.len()], group.rank() * share);
+            data[own..own + share].copy_from_slice(&expected[own..own + share]);
+            group.allgather_in_place(&mut data)?;
+            let was_gathered = data == expected;
+            if group.rank() != 1 {
+                data.fill(0);
+            }
+            group.broadcast(&mut data, 1).map(|()| was_gathered && data == expected)
+        });
+        assert!(!are_right.contains(&false), "{hosts:?}");
+    }
+}
+
+#[test]
 fn all_ranks_get_the_same_bits_from_any_floats() {
     for hosts in layouts() {
         let mut job = Job::new(&hosts, false);

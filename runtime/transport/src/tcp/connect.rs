@@ -18,7 +18,7 @@ use super::post::Post;
 use crate::{Alarm, Key, tls};
 
 /// Changes whenever the frames or the algorithms that use them do.
-const PROTOCOL: u64 = u64::from_le_bytes(*b"shoal\0\0\x01");
+const PROTOCOL: u64 = u64::from_le_bytes(*b"shoal\0\0\x02");
 /// Past this many unfinished handshakes, the oldest is dropped.
 const HANDSHAKES: usize = 128;
 
