@@ -174,14 +174,15 @@ impl Weights {
         })
     }
 
+    /// Every masked client works this out for every model, and BLAKE3 is the fastest that is safe.
     pub(crate) fn digest(&self) -> Digest {
-        let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
+        let mut digest = blake3::Hasher::new();
         digest.update(&encode(&self.buffers));
         for (name, tensor) in &self.tensors {
             digest.update(&encode(&(name, tensor.dtype.to_string(), &tensor.shape)));
             digest.update(&tensor.data);
         }
-        digest.finish().as_ref().try_into().expect("it has 32 bytes")
+        digest.finalize().into()
     }
 
     /// The same values in the `model`'s types.
