@@ -107,7 +107,7 @@ impl Dialler {
             }
         };
         let socket = socket.into_inner();
-        shoal_transport::tcp::unpace(&socket, socket.local_addr()?);
+        shoal_transport::tcp::unpace(&socket, socket.local_addr()?.ip());
         Ok(socket)
     }
 

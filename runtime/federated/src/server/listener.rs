@@ -40,6 +40,7 @@ pub fn listen(ip: IpAddr, port: u16, key: &Key, desk: Arc<Desk>) -> io::Result<R
     };
     socket.set_reuseport(true)?;
     socket.set_keepalive(true)?;
+    shoal_transport::tcp::unpace(&socket, ip);
     socket.bind(SocketAddr::new(if ip.is_loopback() { ip } else { any }, port))?;
     let listener = socket.listen(4096)?;
     // Any key may connect, and each request then shows the badge for it.
@@ -61,7 +62,6 @@ pub fn listen(ip: IpAddr, port: u16, key: &Key, desk: Arc<Desk>) -> io::Result<R
 
 async fn converse(socket: TcpStream, acceptor: TlsAcceptor, desk: Arc<Desk>) -> Option<()> {
     socket.set_nodelay(true).ok()?;
-    shoal_transport::tcp::unpace(&socket, socket.local_addr().ok()?);
     // rustls asks for 4 KiB at a time.
     let socket = tokio::io::BufReader::with_capacity(BUFFER_BYTES, socket);
     let stream = tokio::time::timeout(HANDSHAKE, acceptor.accept(socket)).await.ok()?.ok()?;

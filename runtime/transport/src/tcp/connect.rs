@@ -11,9 +11,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection, Stream};
 use shoal_core::{Epoch, WorkerId};
+use socket2::{Domain, Socket, Type};
 
 use super::link::Link;
-use super::pipe::{Pipe, Quiet};
+use super::pipe::{Pipe, Quiet, unpace};
 use super::post::Post;
 use crate::{Alarm, Key, tls};
 
@@ -69,6 +70,7 @@ pub struct Endpoint {
 impl Connector {
     pub fn listen(settings: Settings, alarm: Arc<Alarm>) -> io::Result<Self> {
         let listener = TcpListener::bind((settings.ip, 0))?;
+        unpace(&listener, settings.ip);
         let endpoint = Arc::new(Endpoint::new(settings, alarm));
         let (accepting, for_thread) = (listener.try_clone()?, endpoint.clone());
         spawn(move || accept(&accepting, &for_thread))?;
@@ -148,7 +150,10 @@ impl Endpoint {
         purpose: Purpose,
         timeout: Duration,
     ) -> io::Result<Pipe> {
-        let socket = TcpStream::connect_timeout(&address, timeout)?;
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        unpace(&socket, address.ip());
+        socket.connect_timeout(&address.into(), timeout)?;
+        let socket = TcpStream::from(socket);
         let mut bare = prepare(&socket, timeout)?;
         let mut tls = ClientConnection::new(self.client.clone(), tls::server_name())
             .map_err(io::Error::other)?;

@@ -27,7 +27,6 @@ impl Pipe {
         timeout: Duration,
     ) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        unpace(&socket, socket.local_addr()?);
         let probe_every = (timeout / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600));
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, probe_every)?;
@@ -165,9 +164,10 @@ impl Pipe {
     }
 }
 
-/// Loopback has no congestion, so pacing, as BBR does it, only adds timers.
-pub fn unpace(socket: impl std::os::fd::AsFd, own: std::net::SocketAddr) {
-    if own.ip().is_loopback() {
+/// Loopback has no congestion, so pacing, as BBR does it, only adds timers. A connection that has
+/// begun under BBR stays paced, so this is best done before listening or connecting.
+pub fn unpace(socket: impl std::os::fd::AsFd, end: std::net::IpAddr) {
+    if end.is_loopback() {
         let _ = sockopt::set_tcp_congestion(socket, "reno");
     }
 }
