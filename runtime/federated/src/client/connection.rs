@@ -1,6 +1,7 @@
 //! One connection to the servers: TCP, perhaps through a proxy, then TLS, then HTTP/1.1 or HTTP/2.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,8 @@ use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use shoal_storage::Bytes;
 use shoal_transport::tls;
-use tokio::net::TcpStream;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpSocket, TcpStream};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tower::ServiceExt;
@@ -92,22 +94,28 @@ impl Dialler {
     async fn socket(&self) -> Result<TcpStream, Fault> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
-        tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(HANDSHAKE));
-        tcp.set_keepalive(Some(PROBES));
-        tcp.set_keepalive_interval(Some(PROBES));
-        tcp.set_tcp_user_timeout(Some(2 * PROBES));
-        let socket = match &self.proxy {
-            None => tcp.oneshot(self.uri.clone()).await?,
-            Some(proxy) => {
+        let local = self.host.parse().ok().filter(|it: &SocketAddr| it.ip().is_loopback());
+        let socket = match (&self.proxy, local) {
+            (Some(proxy), _) => {
                 let tunnel = Tunnel::new(proxy.uri().clone(), tcp);
                 let tunnel =
                     proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
-                tunnel.oneshot(self.uri.clone()).await?
+                tunnel.oneshot(self.uri.clone()).await?.into_inner()
             }
+            (None, Some(address)) => {
+                let socket =
+                    if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+                shoal_transport::tcp::unpace(&socket, address.ip());
+                socket.connect(address).await?
+            }
+            (None, None) => tcp.oneshot(self.uri.clone()).await?.into_inner(),
         };
-        let socket = socket.into_inner();
-        shoal_transport::tcp::unpace(&socket, socket.local_addr()?.ip());
+        let options = SockRef::from(&socket);
+        options.set_tcp_nodelay(true)?;
+        options.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBES).with_interval(PROBES))?;
+        // Some sandboxes lack it.
+        let _ = options.set_tcp_user_timeout(Some(2 * PROBES));
         Ok(socket)
     }
 
