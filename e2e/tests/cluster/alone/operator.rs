@@ -1,5 +1,6 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
 use rustix::process::{Pid, Signal};
 use serde_json::json;
@@ -87,6 +88,12 @@ fn an_agent_looks_for_the_operator_afresh_until_its_name_is_back() {
     assert_eq!(job.await_phase("Succeeded")["restarts"], 0);
 }
 
+/// By the leader's pod, from anyone.
+fn bytes_received(system: &Namespace) -> u64 {
+    let devices = system.shell(&leader(), "cat /proc/net/dev").unwrap();
+    devices.split_once("eth0:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
 #[test]
 #[ignore = "needs a cluster"]
 fn a_flood_from_one_job_and_the_size_of_another_hold_no_third_up() {
@@ -115,7 +122,12 @@ fn a_flood_from_one_job_and_the_size_of_another_hold_no_third_up() {
         BufReader::new(swarm.0.stdout.take().unwrap()).lines().next().unwrap().unwrap(),
         "started"
     );
+    let (before, start) = (bytes_received(&system), Instant::now());
     outlast(6, &job, &pods[0]);
+    let taken = bytes_received(&system) - before;
+    // The flood may have 900 short requests a second, a burst of 5 s, and a window for each connection.
+    let allowed = (start.elapsed().as_secs() + 6) * 900 * 500 + 20 * (256 << 10);
+    assert!(taken < allowed, "the flood was not held back: {taken} bytes got through");
     drop(swarm);
     assert_eq!((&job.await_training(2)["recoveries"], job.pod_names()), (&json!(0), pods.clone()));
 
