@@ -41,7 +41,7 @@ pub fn validate(file: &Path) -> anyhow::Result<()> {
     let Manifest { jobs, others, unknown } = read(file)?;
     if !unknown.is_empty() {
         bail!(
-            "{}: {}\nA cluster fails the job over such a field, unless it is newer than this shoal and knows it",
+            "{}: {}\nA cluster fails the job over such a field, unless its Kubernetes is newer than this shoal and has the field",
             file.display(),
             manifest::as_mistakes(&unknown).join("\n")
         );

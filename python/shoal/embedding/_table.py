@@ -21,7 +21,7 @@ class Stats(NamedTuple):
     swaps: int
     lookup_seconds: float
     wait_seconds: float
-    """The part of that spent waiting for servers."""
+    """Spent waiting for servers, in lookups and, for what is being prefetched, in steps."""
 
 
 class Table:
