@@ -34,7 +34,7 @@ pub fn requests() -> impl FnMut(Damage<'_>) -> bool {
         ("POST /v1/message/7".into(), encode(&Message::Leave)),
         (
             "PUT /v1/update/7".into(),
-            Vec::from_iter(Arc::new(update.ok().expect("it fits")).pieces()).concat(),
+            Vec::from_iter(Arc::new(update.expect("it fits")).pieces()).concat(),
         ),
         ("PUT /v1/model/7".into(), file.concat()),
     ];
