@@ -78,6 +78,8 @@ fn await_return(run: &Run, gone: impl IntoIterator<Item = (u32, rustix::process:
 fn survivors_below_the_minimum_keep_their_state_for_the_replacements() {
     for transport in TRANSPORTS {
         let mut run = running(3, 3, transport);
+        // Or else a replacement might make steps between the two kills.
+        send(run.worker(1), Signal::STOP);
         kill_and_await_return(&run, &[0, 1], 3);
         assert_eq!(run.finish()["restarts"], 1, "deaths at the same time count once");
         assert!(started_once(&run) && run.steps().iter().all(|step| step.size == 3));

@@ -95,6 +95,10 @@ impl<'a> Draft<'a> {
         if membership.started == epoch || !membership.is_live(epoch) {
             return;
         }
+        // The step in flight at a failure may become final only now, and is no progress since then.
+        if !membership.is_live(membership.started) && ledger.failed_at_step == self.step {
+            ledger.failed_at_step = opening.step.max(self.step);
+        }
         membership.started = epoch;
         orders.holders =
             membership.members.iter().map(|member| (member.id, member.pod.clone())).collect();

@@ -36,6 +36,19 @@ fn deaths_count_once_though_word_of_earlier_steps_comes_between_them() {
 }
 
 #[test]
+fn deaths_count_once_though_a_survivor_makes_the_step_in_flight_final_between_them() {
+    let mut sim = Sim::elastic(3, 3);
+    sim.roster.has_storage = true;
+    sim.exit("a", 1);
+    sim.worker("b").joined = false;
+    sim.start(11);
+    assert_eq!((sim.members(), sim.record.ledger.step), ("c".into(), 11));
+    sim.exit("b", 1);
+    sim.settle();
+    assert_eq!(sim.record.ledger.restarts, 1);
+}
+
+#[test]
 fn an_epoch_starts_only_when_all_its_members_hold_its_state() {
     let mut sim = Sim::elastic(3, 2);
     sim.exit("c", 1);
