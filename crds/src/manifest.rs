@@ -96,7 +96,7 @@ pub fn job(mut document: Value, unknown: &mut Vec<String>) -> Result<TrainingJob
         typed(&document, "", &mut ignored)
     };
     ignored.retain(|field| field != "apiVersion" && field != "kind");
-    let mut mistakes: Vec<_> = as_mistakes(&ignored);
+    let mut mistakes = as_mistakes(&ignored);
     match &job {
         Err(mistake) => mistakes.push(mistake.clone()),
         Ok(job) => {

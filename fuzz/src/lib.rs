@@ -7,8 +7,7 @@
 pub mod mutate;
 pub mod targets;
 
-/// Takes a valid piece, and gives what arrives in its place.
-pub type Damage<'a> = &'a mut (dyn FnMut(&[u8]) -> Vec<u8> + Send);
+pub use shoal_collective::Damage;
 
 /// True if all of the input was accepted.
 pub type Target = Box<dyn FnMut(Damage<'_>) -> bool>;

@@ -43,3 +43,7 @@ pub use shoal_tensor::{Bool, DType, Element, Op, bf16, f16, with_dtype};
 pub use shoal_transport::shm::SharedBuffer;
 pub use shoal_transport::waiting::{cancel_when, note_activity};
 pub use world::{COMPANION_FILE, Companion, Lazy, Stored, World, Writing, run};
+
+/// For the crates' `fuzzing` modules. Takes a valid piece, and gives what arrives in its place.
+#[doc(hidden)]
+pub type Damage<'a> = &'a mut (dyn FnMut(&[u8]) -> Vec<u8> + Send);

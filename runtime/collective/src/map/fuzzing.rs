@@ -3,9 +3,10 @@
 use shoal_core::WorkerId;
 
 use super::{Map, Share, wire};
+use crate::Damage;
 
 /// Each share and answer passes through `damage`. True if the outputs of two calls were collected.
-pub fn call(damage: &mut (dyn FnMut(&[u8]) -> Vec<u8> + Send)) -> bool {
+pub fn call(damage: Damage<'_>) -> bool {
     let mut map = Map::new("echo".into(), vec!["data".into(); 3], <_>::default());
     let (workers, params) = ([1, 2].map(WorkerId), [[1.0]; 3].into_iter().collect());
     (0..2).all(|_| {

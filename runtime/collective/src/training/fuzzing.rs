@@ -5,9 +5,7 @@ use std::sync::Arc;
 use shoal_storage::{Bundle, Bytes};
 
 use super::{Model, Plan, Session, Turn};
-use crate::{Error, World};
-
-type Damage<'a> = &'a mut (dyn FnMut(&[u8]) -> Vec<u8> + Send);
+use crate::{Damage, Error, World};
 
 struct Empty;
 

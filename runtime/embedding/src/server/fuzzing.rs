@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::Serialize;
+use shoal_collective::Damage;
 use shoal_core::env::{Budget, StorageSettings};
 use shoal_core::{Epoch, Member};
 use shoal_member::Admission;
@@ -21,8 +22,6 @@ use crate::shards::{Shards, Slice, shard_of};
 use crate::store::{Keeper, Refusal, Share};
 use crate::wire::{self, Answer, Request, Task};
 use crate::{Optimizer, Settings};
-
-pub type Damage<'a> = &'a mut (dyn FnMut(&[u8]) -> Vec<u8> + Send);
 
 /// Each call has a new server, whose requests' heads and blobs pass through its argument and then
 /// over loopback. True if all were granted.

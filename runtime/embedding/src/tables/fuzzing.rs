@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::scope;
 
 use parking_lot::Mutex;
-use shoal_collective::{Companion, Error, Group, Op};
+use shoal_collective::{Companion, Damage, Error, Group, Op};
 use shoal_core::{Contact, Epoch, Member, Membership, Server, Servers, WorkerId};
 use shoal_member::Admission;
 use shoal_storage::Bytes;
@@ -19,7 +19,7 @@ use crate::change::Change;
 use crate::ledger::{Account, Ledger, Mark};
 use crate::remote::{Manner, Placement};
 use crate::rules::Head;
-use crate::server::fuzzing::{Damage, Liar};
+use crate::server::fuzzing::Liar;
 use crate::shards::{SHARDS, shard_of};
 use crate::{Optimizer, Settings};
 

@@ -114,7 +114,7 @@ impl Dialler {
         let options = SockRef::from(&socket);
         options.set_tcp_nodelay(true)?;
         options.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBES).with_interval(PROBES))?;
-        // Some sandboxes lack it.
+        // The connection works without it.
         let _ = options.set_tcp_user_timeout(Some(2 * PROBES));
         Ok(socket)
     }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use shoal_collective::Damage;
 use shoal_core::Metrics;
 use shoal_storage::{Bytes, Dtype, Tensor};
 use shoal_transport::Key;
@@ -26,8 +27,6 @@ use crate::settings::{Cohort, Rule, Strategy};
 use crate::state::State;
 use crate::update::{Update, payload_bytes};
 use crate::{Issuer, Safeguards, Weights};
-
-type Damage<'a> = &'a mut (dyn FnMut(&[u8]) -> Vec<u8> + Send);
 
 fn carry<T: Serialize + DeserializeOwned>(value: &T, damage: Damage<'_>) -> Option<T> {
     decode(&damage(&encode(value)))
